@@ -25,6 +25,8 @@ typedef struct ebb_adamw_options {
     double gradient_scale; /* multiplies each gradient: 1, or the clipping and loss scale */
     uint64_t step;         /* counts this update, so the first is 1 */
     uint64_t maximize;     /* nonzero: ascend */
+    /* Nonzero: the scaled gradient is rounded to its type, as if it had been scaled in place. */
+    uint64_t round_gradient;
 } ebb_adamw_options;
 
 /* `count` elements of each array. They must not overlap, and need only their elements' alignment;

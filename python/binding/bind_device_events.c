@@ -139,7 +139,7 @@ static PyObject *tier_sum_squares(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *tier_expect_update(PyObject *module, PyObject *arguments) {
-    ebb_tier_task task = {.options.struct_size = sizeof task.options};
+    ebb_tier_task task = {.options = {.struct_size = sizeof task.options, .round_gradient = 1}};
     ebb_adamw_options *options = &task.options;
     ebb_tier_block **arrays = task.arrays;
     PARSE("K(ddddddKK)iiO&(O&O&O&O&O&O&)O&O&", &task.key, &options->lr, &options->beta1,

@@ -22,7 +22,7 @@ static void drop_update(PyObject *capsule) {
 
 static PyObject *expect_update(PyObject *module, PyObject *arguments) {
     (void)module;
-    ebb_update_task task = {.options.struct_size = sizeof task.options};
+    ebb_update_task task = {.options = {.struct_size = sizeof task.options, .round_gradient = 1}};
     ebb_adamw_options *options = &task.options;
     ebb_range *arrays = task.arrays;
     if (!PyArg_ParseTuple(arguments, "K(ddddddKK)iiO&(O&O&O&O&O&O&)", &task.key, &options->lr,

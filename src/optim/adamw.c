@@ -41,13 +41,19 @@ static ebb_status check_below(const char *name, double value, double limit) {
                     value);
 }
 
+/* A schedule may take these below zero, and PyTorch goes along. */
+static ebb_status check_finite(const char *name, double value) {
+    return isfinite(value) ? EBB_OK
+                           : ebb_fail(EBB_INVALID, "%s must be finite; it is %g", name, value);
+}
+
 /* Any gradient_scale passes: clipping a gradient that is not finite gives NaN, as in PyTorch. */
 static ebb_status check_options(const ebb_adamw_options *options) {
-    EBB_TRY(check_below("lr", options->lr, INFINITY));
+    EBB_TRY(check_finite("lr", options->lr));
     EBB_TRY(check_below("beta1", options->beta1, 1));
     EBB_TRY(check_below("beta2", options->beta2, 1));
     EBB_TRY(check_below("eps", options->eps, INFINITY));
-    EBB_TRY(check_below("weight_decay", options->weight_decay, INFINITY));
+    EBB_TRY(check_finite("weight_decay", options->weight_decay));
     if (options->step == 0) {
         return ebb_fail(EBB_INVALID, "step counts this update, so it cannot be 0");
     }
@@ -97,6 +103,7 @@ static ebb_adamw_factors factors_of(const ebb_adamw_options *options) {
     bool from_gradient = options->beta1 <= 0.5;
     return (ebb_adamw_factors){
         .gradient_scale = (float)(options->gradient_scale * (options->maximize ? -1 : 1)),
+        .round_gradient = options->round_gradient && options->gradient_scale != 1,
         .decay = (float)(1 - options->lr * options->weight_decay),
         .from_gradient = from_gradient,
         .blend = (float)(from_gradient ? -options->beta1 : 1 - options->beta1),
@@ -165,6 +172,22 @@ ebb_status ebb_adamw_update_on(ebb_isa isa, const ebb_adamw_options *options,
 
 ebb_status ebb_adamw_update(const ebb_adamw_options *options, const ebb_adamw_arrays *arrays) {
     return ebb_adamw_update_on(ebb_os_best_isa(), options, arrays);
+}
+
+ebb_status ebb_scale_on(ebb_isa isa, void *values, ebb_dtype dtype, size_t count, double factor) {
+    EBB_TRY(check_dtype(dtype));
+    EBB_TRY(count ? check_array("values", values, ebb_dtype_bytes(dtype)) : EBB_OK);
+#pragma omp parallel if (count > PIECE_ELEMENTS)
+    {
+        fenv_t previous = use_ieee_arithmetic();
+#pragma omp for schedule(guided) nowait
+        for (size_t begin = 0; begin < count; begin += PIECE_ELEMENTS) {
+            size_t end = ebb_min(begin + PIECE_ELEMENTS, count);
+            variants[isa]->scale(values, dtype, begin, end, (float)factor);
+        }
+        fesetenv(&previous);
+    }
+    return EBB_OK;
 }
 
 static double sum_tile(const ebb_optim_kernels *kernels, const void *values, ebb_dtype dtype,

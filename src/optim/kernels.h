@@ -15,6 +15,7 @@
 /* The options of one update, each worked out in double precision and rounded once. */
 typedef struct ebb_adamw_factors {
     float gradient_scale; /* negated to maximize */
+    bool round_gradient;  /* to its type, once it is scaled */
     float decay;          /* 1 - lr * weight_decay */
     /* The new m lies between m and g. As in PyTorch, it is reached from the nearer of the two by
      * adding blend * (g - m): the two weights then sum to exactly 1. */
@@ -34,6 +35,8 @@ typedef struct ebb_optim_kernels {
     /* Adds the squares of the elements from `begin`, a multiple of EBB_SUM_LANES, up to `end`. */
     void (*add_squares)(const void *values, ebb_dtype dtype, size_t begin, size_t end,
                         double lanes[EBB_SUM_LANES]);
+    /* Multiplies the elements from `begin` up to `end`, in fp32. */
+    void (*scale)(void *values, ebb_dtype dtype, size_t begin, size_t end, float factor);
 } ebb_optim_kernels;
 
 extern const ebb_optim_kernels ebb_optim_plain, ebb_optim_neon, ebb_optim_avx2, ebb_optim_avx512;
@@ -43,5 +46,8 @@ ebb_status ebb_adamw_update_on(ebb_isa isa, const ebb_adamw_options *options,
                                const ebb_adamw_arrays *arrays);
 ebb_status ebb_sum_squares_on(ebb_isa isa, const void *values, ebb_dtype dtype, size_t count,
                               double *sums);
+
+/* Multiplies values in place, to the bits that an update with `round_gradient` works with. */
+ebb_status ebb_scale_on(ebb_isa isa, void *values, ebb_dtype dtype, size_t count, double factor);
 
 #endif

@@ -49,5 +49,5 @@ TARGET static inline void add_square(floats values, doubles sums[2]) {
 
 #include "optim/kernels_vector.h"
 
-const ebb_optim_kernels ebb_optim_avx2 = {update, add_squares};
+const ebb_optim_kernels ebb_optim_avx2 = {update, add_squares, scale};
 #endif

@@ -53,5 +53,5 @@ TARGET static inline void add_square(floats values, doubles sums[2]) {
 
 #include "optim/kernels_vector.h"
 
-const ebb_optim_kernels ebb_optim_avx512 = {update, add_squares};
+const ebb_optim_kernels ebb_optim_avx512 = {update, add_squares, scale};
 #endif

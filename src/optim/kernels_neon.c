@@ -48,5 +48,5 @@ static inline void add_square(floats values, doubles sums[2]) {
 
 #include "optim/kernels_vector.h"
 
-const ebb_optim_kernels ebb_optim_neon = {update, add_squares};
+const ebb_optim_kernels ebb_optim_neon = {update, add_squares, scale};
 #endif

@@ -8,6 +8,15 @@ static float one_nan(float value) {
     return isnan(value) ? ebb_f32_from_bits(EBB_NAN_BITS) : value;
 }
 
+static float rounded_to(ebb_dtype dtype, float value) {
+    union {
+        float whole;
+        uint16_t half;
+    } element = {0};
+    ebb_store_from_f32(&element, dtype, 0, one_nan(value));
+    return ebb_load_as_f32(&element, dtype, 0);
+}
+
 /* The master weight if it rounds to the parameter, else the parameter. */
 static float load_weight(const ebb_adamw_arrays *arrays, size_t i) {
     if (arrays->dtype != EBB_F32 && !isnan(arrays->master[i])) {
@@ -26,6 +35,7 @@ static void update(const ebb_adamw_factors *factors, const ebb_adamw_arrays *arr
     const ebb_adamw_factors f = *factors;
     for (size_t i = begin; i < end; i++) {
         float g = ebb_load_as_f32(arrays->gradient, arrays->gradient_dtype, i) * f.gradient_scale;
+        g = f.round_gradient ? rounded_to(arrays->gradient_dtype, g) : g;
         float m = arrays->exp_avg[i];
         m = one_nan((f.from_gradient ? g : m) + f.blend * (g - m));
         float v = one_nan(f.beta2 * arrays->exp_avg_sq[i] + f.one_minus_beta2 * g * g);
@@ -54,4 +64,10 @@ static void add_squares(const void *values, ebb_dtype dtype, size_t begin, size_
     }
 }
 
-const ebb_optim_kernels ebb_optim_plain = {update, add_squares};
+static void scale(void *values, ebb_dtype dtype, size_t begin, size_t end, float factor) {
+    for (size_t i = begin; i < end; i++) {
+        ebb_store_from_f32(values, dtype, i, one_nan(ebb_load_as_f32(values, dtype, i) * factor));
+    }
+}
+
+const ebb_optim_kernels ebb_optim_plain = {update, add_squares, scale};

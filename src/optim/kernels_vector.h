@@ -70,6 +70,10 @@ INLINE floats one_nan(floats values) {
     return choose(is_nan(values), (floats)((words){0} + EBB_NAN_BITS), values);
 }
 
+INLINE floats rounded_to(ebb_dtype dtype, floats values) {
+    return dtype == EBB_BF16 ? (floats)round_to_bf16(one_nan(values)) : round_to_f16(values);
+}
+
 INLINE floats load_weight(const ebb_adamw_arrays *arrays, ebb_dtype dtype, size_t i) {
     floats parameter = load(arrays->parameter, dtype, i);
     if (dtype == EBB_F32) {
@@ -87,6 +91,9 @@ INLINE void update_as(ebb_dtype dtype, ebb_dtype gradient_dtype, const ebb_adamw
     const ebb_adamw_arrays a = *arrays;
     for (size_t i = begin; i < end; i += WIDTH) {
         floats g = load(a.gradient, gradient_dtype, i) * f.gradient_scale;
+        if (gradient_dtype != EBB_F32 && f.round_gradient) {
+            g = rounded_to(gradient_dtype, g);
+        }
         floats m = load(a.exp_avg, EBB_F32, i);
         m = (f.from_gradient ? g : m) + f.blend * (g - m);
         floats v = f.beta2 * load(a.exp_avg_sq, EBB_F32, i) + f.one_minus_beta2 * g * g;
@@ -159,6 +166,24 @@ TARGET static void add_squares(const void *values, ebb_dtype dtype, size_t begin
     if (tail < end) {
         ebb_optim_plain.add_squares(values, dtype, tail, end, lanes);
     }
+}
+
+INLINE void scale_as(ebb_dtype dtype, void *values, size_t begin, size_t end, float factor) {
+    for (size_t i = begin; i < end; i += WIDTH) {
+        store(values, dtype, i, one_nan(load(values, dtype, i) * factor));
+    }
+}
+
+TARGET static void scale(void *values, ebb_dtype dtype, size_t begin, size_t end, float factor) {
+    size_t tail = end - (end - begin) % WIDTH;
+    if (dtype == EBB_F32) {
+        scale_as(EBB_F32, values, begin, tail, factor);
+    } else if (dtype == EBB_BF16) {
+        scale_as(EBB_BF16, values, begin, tail, factor);
+    } else {
+        scale_as(EBB_F16, values, begin, tail, factor);
+    }
+    ebb_optim_plain.scale(values, dtype, tail, end, factor);
 }
 
 #endif

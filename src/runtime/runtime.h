@@ -206,6 +206,7 @@ static inline ebb_adamw_arrays ebb_arrays_at(void *const *at, size_t count, ebb_
                               .master = at[EBB_ARRAY_MASTER]};
 }
 
+/* With no storage but the gradient's, it multiplies that by `options.gradient_scale`, in place. */
 typedef struct ebb_update_task {
     uint64_t key; /* the parameter's */
     ebb_adamw_options options;

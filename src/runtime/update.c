@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/interrupt.h"
+#include "optim/kernels.h"
 #include "runtime/internal.h"
 
 size_t ebb_slice_count(const ebb_runtime *runtime) {
@@ -25,11 +26,19 @@ ebb_range ebb_update_slice(const ebb_runtime *runtime, const ebb_update_task *ta
     return slice;
 }
 
+static bool only_scales(const ebb_update_task *task) {
+    return !task->arrays[EBB_ARRAY_PARAMETER].storage;
+}
+
 static ebb_status compute(const ebb_update_task *task, const ebb_range *slices, size_t count) {
     void *at[EBB_ARRAY_COUNT];
     for (ebb_update_array array = 0; array < EBB_ARRAY_COUNT; array++) {
         char *storage = (char *)slices[array].storage;
         at[array] = storage ? storage + slices[array].offset_bytes : NULL;
+    }
+    if (only_scales(task)) {
+        return ebb_scale_on(ebb_os_best_isa(), at[EBB_ARRAY_GRADIENT], task->gradient_dtype, count,
+                            task->options.gradient_scale);
     }
     ebb_adamw_arrays arrays = ebb_arrays_at(at, count, task->dtype, task->gradient_dtype);
     return ebb_adamw_update(&task->options, &arrays);
@@ -49,7 +58,7 @@ static ebb_status hold_next_slice(ebb_runtime *runtime, ebb_update *update, ebb_
     for (ebb_update_array array = 0; array < EBB_ARRAY_COUNT; array++) {
         slices[array] = ebb_update_slice(runtime, task, array, update->done_count);
         ebb_hold_add(runtime, *hold, ebb_span_of(runtime, slices[array]),
-                     array != EBB_ARRAY_GRADIENT);
+                     array != EBB_ARRAY_GRADIENT || only_scales(task));
     }
     ebb_guide_follow(runtime, point);
     if (ebb_hold_request(runtime, *hold) && point) {

@@ -37,7 +37,7 @@ static void try_host_update(ebb_tier_runtime *runtime) {
     for (size_t i = 0; i < 4 * count; i++) {
         values[i] = 1;
     }
-    ebb_adamw_options options = {sizeof options, 1e-3, 0.9, 0.999, 1e-8, 0, 1, 1, 0};
+    ebb_adamw_options options = {sizeof options, 1e-3, 0.9, 0.999, 1e-8, 0, 1, 1, 0, 0};
     ebb_adamw_arrays arrays = {.struct_size = sizeof arrays,
                                .count = count,
                                .parameter = values,

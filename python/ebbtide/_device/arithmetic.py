@@ -30,7 +30,7 @@ def update(options: UpdateOptions, arrays: Sequence[Any]) -> None:
         torch.where(follows, master, parameter.float(), out=master)
         del follows
     if options.gradient_scale != 1:
-        gradient = gradient.to(torch.float32, copy=True).mul_(options.gradient_scale)
+        gradient = gradient * options.gradient_scale
     torch._fused_adamw_(
         [parameter if master is None else master],
         [gradient.float()],

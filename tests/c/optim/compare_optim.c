@@ -89,7 +89,7 @@ static void fill(problem *p) {
 }
 
 static problem make_problem(size_t count, size_t type, bool amsgrad) {
-    problem p = {.options = {sizeof p.options, 1e-2, 0.9, 0.999, 1e-8, 0.1, 0.37, 1, 0},
+    problem p = {.options = {sizeof p.options, 1e-2, 0.9, 0.999, 1e-8, 0.1, 0.37, 1, 0, 0},
                  .count = count,
                  .amsgrad = amsgrad,
                  .dtypes = {types[type].parameter, types[type].gradient}};
@@ -153,6 +153,32 @@ static void compare_updates(const problem *p) {
     free(wanted);
 }
 
+/* Scaling in place and then updating gives the bits of one update with `round_gradient`. */
+static void compare_scaling(problem p) {
+    double factor = p.options.gradient_scale;
+    p.options.round_gradient = 1;
+    char *wanted = updated(EBB_ISA_PLAIN, &p, 0);
+    require(ebb_scale_on(EBB_ISA_PLAIN, element(&p, wanted, GRADIENT, 0), p.dtypes[GRADIENT],
+                         p.count, factor) == EBB_OK,
+            "%s", ebb_last_error());
+    for (int run = 0; run < 2 * EBB_ISA_COUNT; run++) {
+        ebb_isa isa = run / 2;
+        bool scales_first = run % 2;
+        if (!ebb_os_has_isa(isa)) {
+            continue;
+        }
+        char *got = memcpy(malloc(p.size_bytes), p.bytes, p.size_bytes);
+        p.options.gradient_scale = scales_first ? 1 : factor;
+        update_range(isa, &p, got, 0, scales_first ? 0 : p.count);
+        (void)ebb_scale_on(isa, element(&p, got, GRADIENT, 0), p.dtypes[GRADIENT], p.count, factor);
+        update_range(isa, &p, got, 0, scales_first ? p.count : 0);
+        require(memcmp(got, wanted, p.size_bytes) == 0, "%s, scaling %zu elements of type %d",
+                ebb_isa_name(isa), p.count, p.dtypes[GRADIENT]);
+        free(got);
+    }
+    free(wanted);
+}
+
 /* With `wild`, nearly every long sum is infinite or NaN. Without, the order of adding shows. */
 static void compare_sums(size_t count, ebb_dtype dtype, bool wild) {
     size_t element_bytes = ebb_dtype_bytes(dtype);
@@ -189,6 +215,7 @@ int main(void) {
         for (size_t variation = 0; variation < 2 * LENGTH_OF(types); variation++) {
             problem p = make_problem(lengths[n], variation / 2, variation % 2);
             compare_updates(&p);
+            compare_scaling(p);
             free(p.bytes);
         }
         for (ebb_dtype dtype = EBB_F32; dtype <= EBB_F16; dtype++) {

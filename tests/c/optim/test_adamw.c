@@ -139,7 +139,7 @@ static void the_callers_floating_point_settings_are_ignored_and_kept(void **stat
 static void wrong_arguments_are_named(void **state) {
     (void)state;
     assert_refused(f.options.struct_size = 0, "struct_size");
-    assert_refused(f.options.lr = -1, "lr");
+    assert_refused(f.options.lr = -INFINITY, "lr");
     assert_refused(f.options.lr = NAN, "lr");
     assert_refused(f.options.beta1 = 1, "beta1");
     assert_refused(f.options.beta2 = -0.1, "beta2");
