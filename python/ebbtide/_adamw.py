@@ -1,6 +1,8 @@
 """AdamW, with its state paged under a session."""
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, overload
@@ -9,20 +11,25 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from . import _paging, _recovery
-from ._clipping import Scale, gradient_norm
+from . import _dcp, _paging, _recovery
+from ._clipping import gradient_norm, scale
 from ._device import DEVICE_UPDATER
+from ._errors import StorageError
 from ._host_update import HostUpdater
-from ._pending import can_move_gates
 from ._ranks import is_dtensor, local, spread_like
 from ._sharding import Shards
-from ._tensors import DTYPE_CODES, Activity, Role, is_dense
+from ._tensors import DTYPE_CODES, Activity, Role
 from ._tier import STATE_ARRAYS, Update, UpdateOptions, Updater
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _HOST_UPDATER = HostUpdater()
+
+# As PyTorch's AdamW loads a group: what a missing key means, and what it overrides. Whether a state
+# was once capturable changes nothing in it.
+_OLD_GROUP = {"amsgrad": False, "maximize": False}
+_FIXED_KEYS = {"decoupled_weight_decay": True, "capturable": False}
 
 _Hyperparameters = tuple[float, float, float, float, float]
 _Work = tuple[dict[str, Any], torch.Tensor, torch.Tensor]  # a group, a parameter, its gradient
@@ -43,9 +50,12 @@ class AdamW(torch.optim.Optimizer):
 
     _ebbtide_pages_itself = True
     _overlap = False
-    _scale = Scale()
     _shards: Shards | None = None
-    _taken: _recovery.TakenStep | None = None
+    # What a call that raises has done already, so that repeating it does that no second time.
+    _stepped: _recovery.UnreturnedCall | None = None
+    _clipped: _recovery.UnreturnedCall | None = None
+    _norm: float | None = None
+    _exchanged = False
 
     def __init__(
         self,
@@ -64,8 +74,6 @@ class AdamW(torch.optim.Optimizer):
         overlap: bool = False,
         shard_state: "bool | ProcessGroup" = False,
     ) -> None:
-        if capturable or differentiable:
-            raise ValueError("ebbtide.AdamW cannot be capturable or differentiable")
         if shard_state is not False:
             if overlap:
                 raise ValueError(
@@ -73,6 +81,9 @@ class AdamW(torch.optim.Optimizer):
                     "parameters in one order, and an overlapped update is made at its first use"
                 )
             self._shards = Shards(shard_state)
+        for name, value in (("lr", lr), ("weight_decay", weight_decay)):
+            if not value >= 0:
+                raise ValueError(f"{name} must be at least 0; it is {value}")
         defaults = {
             "lr": lr,
             "betas": betas,
@@ -81,8 +92,8 @@ class AdamW(torch.optim.Optimizer):
             "amsgrad": amsgrad,
             "maximize": maximize,
             "foreach": foreach,
-            "capturable": False,
-            "differentiable": False,
+            "capturable": capturable,
+            "differentiable": differentiable,
             "fused": fused,
             "decoupled_weight_decay": True,
         }
@@ -101,8 +112,7 @@ class AdamW(torch.optim.Optimizer):
         return super().__getstate__() | {"_overlap": self._overlap, "_shards": self._shards}
 
     def wait(self) -> None:
-        """Finish a pending update. Needed only before access that bypasses PyTorch, or that comes
-        from another thread."""
+        """Finish a pending update now, as before reading a clock. No result depends on it."""
         _recovery.finish_updates()
 
     @_disable_dynamo
@@ -110,8 +120,7 @@ class AdamW(torch.optim.Optimizer):
     def clip_grad_norm_(
         self, max_norm: float, *, process_group: "ProcessGroup | None" = None
     ) -> torch.Tensor:
-        """Return the 2-norm of all gradients, and have the next `step()` scale them so that it is
-        at most `max_norm`. The gradients themselves are left as they are.
+        """Scale the gradients so that their 2-norm is at most `max_norm`, and return what it was.
 
         The norm covers all shards of sharded parameters and of experts. With `process_group` it
         also covers the other ranks of that group, which hold other parts of the model: pipeline
@@ -120,13 +129,29 @@ class AdamW(torch.optim.Optimizer):
         if not float(max_norm) >= 0:
             raise ValueError(f"max_norm must be at least 0; it is {max_norm}")
         self.wait()
-        gradients = [gradient for _, _, gradient in self._with_gradients()]
+        gradients = self._gradients()
+        unreturned = self._clipped or self._stepped
+        if self._norm is not None and unreturned and unreturned.had(gradients):
+            _recovery.change_tensors(lambda: None)
+        else:
+            self._clip(gradients, float(max_norm), process_group)
+        norm = torch.tensor(self._norm, dtype=torch.float32, device="cpu")
+        self._clipped = None
+        return norm
+
+    def _clip(
+        self, gradients: list[torch.Tensor], max_norm: float, group: "ProcessGroup | None"
+    ) -> None:
+        if _paging.tracker:
+            _paging.tracker.pending.finish_for(gradients)
         parameters = [p for members in self.param_groups for p in members["params"]]
-        factor = self._scale.of(gradients, unchanged=True)
-        norm = gradient_norm(parameters, _updater_for, process_group) * factor
-        # With NaN first, min() keeps it: the update then fails as visibly as PyTorch's.
-        self._scale = Scale(factor * min(float(max_norm) / (norm + 1e-6), 1.0), gradients)
-        return torch.tensor(norm, dtype=torch.float32, device="cpu")
+        norm = gradient_norm(parameters, _updater_for, group)
+
+        def when_begun() -> None:
+            self._norm, self._clipped = norm, _recovery.UnreturnedCall(gradients)
+
+        # With NaN first, min() keeps it, and the gradients become NaN as in PyTorch.
+        scale(gradients, _updater_for, min(max_norm / (norm + 1e-6), 1.0), when_begun)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -144,46 +169,76 @@ class AdamW(torch.optim.Optimizer):
         work = list(self._with_gradients())
         gradients = [gradient for _, _, gradient in work]
         work = [item for item in work if self._owns(item[1])]
-        if not (self._taken and self._taken.had(gradients)):
-            self._take_step(work, gradients)
-        if self._shards:
-            with _paging.tracker.apart(Activity.UPDATING) if _paging.tracker else nullcontext():
+        tracker = _paging.tracker
+        try:
+            if not (self._stepped and self._stepped.had(gradients)):
+                self._stepped = None
+                with tracker.pending.lock if tracker else nullcontext():
+                    self._take_step(work, gradients)
+        except StorageError as error:
+            if not (closure and tracker and self._stepped):
+                raise
+            tracker.steps.raise_later(error)  # the closure would make new gradients
+        if self._shards and not self._exchanged:
+            with tracker.apart(Activity.UPDATING) if tracker else nullcontext():
                 self._shards.exchange([parameter for _, parameter, _ in work])
-        self._taken = None
+            self._exchanged = True
         return loss
+
+    def _patch_step_function(self) -> None:
+        """PyTorch wraps `step` in its hooks, which may raise too. This goes around those."""
+        super()._patch_step_function()
+        hooked = type(self).step
+
+        @functools.wraps(hooked)
+        def step(optimizer: AdamW, *args: Any, **kwargs: Any) -> Any:
+            loss = hooked(optimizer, *args, **kwargs)
+            optimizer._stepped = optimizer._norm = None
+            return loss
+
+        if not hasattr(hooked, "_notes_return"):
+            step._notes_return = True  # type: ignore[attr-defined]
+            type(self).step = step  # type: ignore[assignment,method-assign]
 
     @torch.no_grad()
     def _take_step(self, work: list[_Work], gradients: list[torch.Tensor]) -> None:
         """All that can fail comes first, and changes nothing. The rest is made whole."""
-        snapshots = {id(group): _hyperparameters(group) for group in self.param_groups}
-        factor = self._scale.of(gradients)
-        arrays = [self._complete_state(p, amsgrad=group["amsgrad"]) for group, p, _ in work]
-        counts = [int(self.state[parameter]["step"]) + 1 for _, parameter, _ in work]
-        updates = []
-        for (group, parameter, gradient), state, count in zip(work, arrays, counts, strict=True):
-            options = UpdateOptions(*snapshots[id(group)], factor, count, bool(group["maximize"]))
-            if update := _prepare(options, parameter, gradient, state):
-                updates.append(update)
-        taken = _recovery.TakenStep(gradients)
         tracker = _paging.tracker
+        snapshots = {id(group): _hyperparameters(group) for group in self.param_groups}
+        states = [self._complete_state(p, amsgrad=group["amsgrad"]) for group, p, _ in work]
+        tensors = [
+            [local(parameter), local(gradient), *(array for array in state if array is not None)]
+            for (_, parameter, gradient), state in zip(work, states, strict=True)
+        ]
+        overlaps = tracker is not None and self._overlap and tracker.may_defer()
+        waits = [
+            bool(tracker and overlaps and not is_dtensor(parameter))
+            and all(map(tracker.pending.may_wait, own))  # type: ignore[union-attr]
+            for (_, parameter, _), own in zip(work, tensors, strict=True)
+        ]
+        counts: Counter[torch.Tensor] = Counter()  # a parameter may be listed twice
+        updates = []
+        for (group, parameter, gradient), state in zip(work, states, strict=True):
+            counts[parameter] = (counts[parameter] or int(self.state[parameter]["step"])) + 1
+            count, maximize = counts[parameter], bool(group["maximize"])
+            options = UpdateOptions(*snapshots[id(group)], 1.0, count, maximize)
+            updates.append(_prepare(options, parameter, gradient, state))
+        stepped = _recovery.UnreturnedCall(gradients)
 
         def commit() -> None:
-            self._taken, self._scale = taken, Scale()
-            for (_, parameter, _), count in zip(work, counts, strict=True):
+            self._stepped, self._clipped, self._exchanged = stepped, None, False
+            for parameter, count in counts.items():
                 self.state[parameter]["step"].fill_(count)
-            for update in updates:
-                if tracker:
-                    tracker.pending.add(update)
-                else:
+            for update, own, may_wait in zip(updates, tensors, waits, strict=True):
+                if update and tracker:
+                    tracker.pending.add_update(update, own, may_wait)
+                elif update:
                     update.run()
-            # Until the updates are made, whatever stops them, nothing can see their tensors.
-            if tracker and tracker.pending and can_move_gates():
-                tracker.pending.close_gates()
 
-        _recovery.complete(commit)
-        if tracker and not (self._overlap and can_move_gates() and tracker.can_overlap()):
-            tracker.tier.begin(Activity.UPDATING)
-            tracker.pending.finish_all()
+        _recovery.change_tensors(commit, Activity.UPDATING)
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [gradient for _, _, gradient in self._with_gradients()]
 
     def _owns(self, parameter: torch.Tensor) -> bool:
         return self._shards is None or self._shards.owns(parameter)
@@ -200,8 +255,8 @@ class AdamW(torch.optim.Optimizer):
     ) -> list[torch.Tensor | None]:
         """This rank's part of each of STATE_ARRAYS that the update needs."""
         state = self.state[parameter]
-        if "step" not in state:
-            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+        if not isinstance(count := state.get("step", 0), torch.Tensor):
+            state["step"] = _step_count(count)
         wanted = (True, True, amsgrad, parameter.dtype is not torch.float32)
         arrays: list[torch.Tensor | None] = []
         for name, is_wanted in zip(STATE_ARRAYS, wanted, strict=True):
@@ -214,23 +269,20 @@ class AdamW(torch.optim.Optimizer):
 
     @_disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As PyTorch's. It also forgets the scale of a `clip_grad_norm_` that no step has used."""
-        self._scale = Scale()
+        """As PyTorch's, but within the budget."""
         tracker = _paging.tracker
         if set_to_none or tracker is None:
             super().zero_grad(set_to_none)
             return
-        for _, parameter, gradient in self._with_gradients():
-            own = gradient._base is None and not is_dtensor(gradient) and is_dense(gradient)
-            if own and tracker.pending.involves(gradient):
-                # The pending update keeps the old one.
-                parameter.grad = _updater_for(parameter).blank_gradient(gradient)
-            else:
-                parameter.grad = gradient.detach() if gradient.requires_grad else gradient
-                _paging.zero(local(parameter.grad))
+        for gradient in self._gradients():
+            if gradient.requires_grad:
+                gradient.detach_()
+            if not tracker.pending.zero(gradient):
+                _paging.zero(local(gradient))
 
     def state_dict(self) -> dict[str, Any]:
         self.wait()
+        _dcp.let_masters_be_missing()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -239,21 +291,32 @@ class AdamW(torch.optim.Optimizer):
         self.wait()
         loaded: dict[torch.Tensor, dict[str, Any]] = {}
 
-        # PyTorch would round the state to each parameter's type, so it goes around that.
+        # PyTorch would round these entries to each parameter's type, so they go around it.
         def take_state(_: object, given: dict[str, Any]) -> dict[str, Any]:
-            loaded.update(self._matched_state(given))
-            groups = [self.defaults | group for group in given["param_groups"]]
-            return given | {"state": {}, "param_groups": groups}
+            matched = self._matched_state(given)
+            owned = {index: p for index, p in matched.items() if self._owns(p)}
+            loaded.update({p: _converted_state(given["state"][i], p) for i, p in owned.items()})
+            rest = {key: value for key, value in given["state"].items() if key not in matched}
+            for index, parameter in owned.items():
+                entries = given["state"][index].items()
+                rest[index] = {name: v for name, v in entries if name not in loaded[parameter]}
+            groups = [self.defaults | _OLD_GROUP | g | _FIXED_KEYS for g in given["param_groups"]]
+            return given | {"state": rest, "param_groups": groups}
+
+        def put_state(_: object) -> None:
+            for parameter, state in loaded.items():
+                self.state[parameter] = state | self.state[parameter]
 
         with (
             self.register_load_state_dict_pre_hook(take_state),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), True),
+            self.register_load_state_dict_post_hook(put_state, True),
         ):
             super().load_state_dict(state_dict)
         arrays = [local(value) for state in loaded.values() for value in state.values()]
         _paging.adopt(arrays, Role.OPTIMIZER)
 
-    def _matched_state(self, given: dict[str, Any]) -> dict[torch.Tensor, dict[str, Any]]:
+    def _matched_state(self, given: dict[str, Any]) -> dict[Any, torch.Tensor]:
+        """The parameters that have state there, by their keys."""
         ours = [group["params"] for group in self.param_groups]
         theirs = [group["params"] for group in given["param_groups"]]
         if list(map(len, ours)) != list(map(len, theirs)):
@@ -261,15 +324,15 @@ class AdamW(torch.optim.Optimizer):
                 f"the loaded state has groups of {list(map(len, theirs))} parameters, and this "
                 f"optimizer of {list(map(len, ours))}"
             )
-        states = {
-            parameter: given["state"][index]
+        matched = {
+            index: parameter
             for parameters, indices in zip(ours, theirs, strict=True)
             for parameter, index in zip(parameters, indices, strict=True)
             if given["state"].get(index)
         }
         if self._shards:
-            self._shards.check_loaded(states)
-        return {p: _converted_state(state, p) for p, state in states.items() if self._owns(p)}
+            self._shards.check_loaded(list(matched.values()))
+        return matched
 
 
 def _updater_for(parameter: torch.Tensor) -> Updater:
@@ -278,12 +341,20 @@ def _updater_for(parameter: torch.Tensor) -> Updater:
 
 def _hyperparameters(group: dict[str, Any]) -> _Hyperparameters:
     """A checked snapshot, in the order of UpdateOptions."""
+    for name in ("capturable", "differentiable"):
+        if group.get(name):
+            raise ValueError(f"ebbtide.AdamW cannot be {name}")
+    if group["weight_decay"] != 0 and not group.get("decoupled_weight_decay", True):
+        raise ValueError("ebbtide.AdamW needs decoupled_weight_decay: use torch.optim.Adam")
     beta1, beta2 = group["betas"]
     values = {"lr": group["lr"], "betas[0]": beta1, "betas[1]": beta2}
     values |= {"eps": group["eps"], "weight_decay": group["weight_decay"]}
     for name, value in values.items():
         limit = 1 if name.startswith("betas") else math.inf
-        if not 0 <= value < limit:
+        if name in ("lr", "weight_decay"):  # a schedule may take these below zero
+            if not math.isfinite(value):
+                raise ValueError(f"{name} must be finite; it is {value}")
+        elif not 0 <= value < limit:
             raise ValueError(f"{name} must be at least 0 and below {limit}; it is {value}")
     lr, beta1, beta2, eps, weight_decay = map(float, values.values())
     return lr, beta1, beta2, eps, weight_decay
@@ -330,14 +401,22 @@ def _prepare(
     if part.numel() == 0:
         return None
     torch.autograd.graph.increment_version(parameter)
-    return _updater_for(parameter).prepare(id(parameter), options, part, local(gradient), state)
+    gradient, pending = local(gradient), _paging.tracker.pending if _paging.tracker else None
+    if pending is not None:
+        options = options._replace(gradient_scale=pending.factor_for_update(gradient, part))
+    with nullcontext() if pending is None else pending.unseen(gradient):
+        return _updater_for(parameter).prepare(id(parameter), options, part, gradient, state)
+
+
+def _step_count(count: float) -> torch.Tensor:
+    return torch.tensor(float(count), dtype=torch.float32, device="cpu")
 
 
 def _converted_state(given: dict[str, Any], parameter: torch.Tensor) -> dict[str, Any]:
     if missing := {"step", "exp_avg", "exp_avg_sq"} - given.keys():
         raise ValueError(f"the loaded state is not AdamW's: it lacks {sorted(missing)}")
-    state = given | {"step": torch.tensor(float(given["step"]), dtype=torch.float32, device="cpu")}
-    for name in given.keys() & set(STATE_ARRAYS):
+    state = {"step": _step_count(given["step"])}
+    for name in filter(given.__contains__, STATE_ARRAYS):
         _check_alike(f"the loaded {name}", given[name], parameter)
         state[name] = _state_array(name, parameter, given[name].detach())
     return state

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ._saving_hooks import mark_like
 from ._tensors import Role
 from ._tier import Tier
 
@@ -33,7 +34,7 @@ def watch_casts(tier: Tier) -> Callable[[], None] | None:
         torch.set_autocast_cache_enabled(False)  # with no gradient, it changes no result
         return lambda: torch.set_autocast_cache_enabled(True)
     hooks = _autograd._top_saved_tensors_default_hooks(False)
-    if hooks is None:
+    if hooks is None or not _autograd._saved_tensors_hooks_is_enabled():
         return None
     pack, unpack = hooks
 
@@ -41,6 +42,7 @@ def watch_casts(tier: Tier) -> Callable[[], None] | None:
         declare_if_cast(tier, tensor)
         return pack(tensor)
 
+    mark_like(declare_and_pack, pack)
     # On top of ours or of a checkpoint's, whichever has the say.
     _autograd._push_saved_tensors_default_hooks(declare_and_pack, unpack)
     return _autograd._pop_saved_tensors_default_hooks  # type: ignore[no-any-return]

@@ -1,12 +1,12 @@
-"""The gradient norm, and the scale that clipping leaves for the update."""
+"""Clipping by the gradient norm."""
 
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
+from . import _paging, _recovery
 from ._ranks import local, split_groups, sum_over
 from ._tier import Updater
 
@@ -33,17 +33,29 @@ def gradient_norm(
     return math.sqrt(sum_over(squares, () if group is None else (group,), device))
 
 
-class Scale:
-    """A factor for the gradients that were measured, and for no later ones: a step may be skipped,
-    and its gradients cleared without the optimizer's knowledge."""
+def scale(
+    gradients: Sequence[torch.Tensor],
+    updater_for: Callable[[torch.Tensor], Updater],
+    factor: float,
+    when_begun: Callable[[], None],
+) -> None:
+    """Multiply the gradients, all or none. In a session, one that nobody else holds only carries
+    the factor until something looks at it, and the update takes it along in its own pass."""
+    parts = [local(gradient) for gradient in gradients if factor != 1]
+    tracker = _paging.tracker
+    defers = tracker is not None and tracker.may_defer()
+    # PyTorch multiplies a gradient once for each time that it is listed.
+    defers = defers and len(set(map(id, parts))) == len(parts)
+    waits = [bool(tracker and defers and tracker.pending.may_wait(part)) for part in parts]
+    scalings = [updater_for(part).scaling(part, factor) for part in parts]
 
-    def __init__(self, factor: float = 1.0, gradients: Sequence[torch.Tensor] = ()) -> None:
-        self._factor = factor
-        self._measured = {id(g): (weakref.ref(g), g._version) for g in gradients}
+    def commit() -> None:
+        torch.autograd.graph.increment_version(gradients if parts else ())
+        when_begun()
+        for scaling, part, may_wait in zip(scalings, parts, waits, strict=True):
+            if tracker:
+                tracker.pending.add_scaling(scaling, part, may_wait)
+            else:
+                scaling.run()
 
-    def of(self, gradients: Sequence[torch.Tensor], *, unchanged: bool = False) -> float:
-        for gradient in gradients:
-            reference, version = self._measured.get(id(gradient), (lambda: None, 0))
-            if reference() is gradient and not (unchanged and version != gradient._version):
-                return self._factor
-        return 1.0
+    _recovery.change_tensors(commit)

@@ -1,10 +1,13 @@
 """What `torch.compile` changes: a graph has no hooks inside, so its module is paged as a whole."""
 
+import sys
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar, cast
+from unittest import mock
 
 import torch
 from torch import nn
@@ -31,6 +34,12 @@ def anything_compiled() -> bool:
     return bool(torch._dynamo.convert_frame.output_codes.seen)
 
 
+def is_inside_compiled_code() -> bool:
+    """Whether a compiled function has called this code, at a graph break."""
+    callers = traceback.walk_stack(None) if anything_compiled() else ()
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in callers)
+
+
 def untraced(hook: _Function) -> _Function:
     """For a hook that may be called from a compiled function."""
     return cast(_Function, torch.compiler.disable(hook))
@@ -50,9 +59,42 @@ def outside_graphs(hook: Hook) -> Callable[..., None]:
     return module_hook
 
 
-def _make_room_to_compile(*_: object) -> None:
+def _make_room_to_compile() -> None:
     """The compiler grows the heap by far more than the margin, between two hooks."""
     _native.vacate(_COMPILER_BYTES)
+
+
+@contextmanager
+def before_compiled_code(run: Callable[[], None], compile: Callable[[], None]) -> Iterator[None]:
+    """Call these before a compiled function checks its inputs, and before one is compiled."""
+    frames, callbacks = torch._dynamo.eval_frame, torch._dynamo.callback.callback_handler
+    choose = frames._callback_from_stance
+
+    def run_and_choose(callback: Any) -> Any:
+        if callback is not None:
+            run()
+        return choose(callback)
+
+    def on_start(*_: object) -> None:
+        compile()
+        _make_room_to_compile()
+
+    frames.skip_code(run_and_choose.__code__)
+    callbacks.register_start_callback(on_start)
+    try:
+        with mock.patch.object(frames, "_callback_from_stance", run_and_choose):
+            yield
+    finally:
+        with suppress(ValueError):  # torch.compiler.reset() has removed it
+            callbacks.remove_start_callback(on_start)
+
+
+def let_export_pass_hooks(undo: ExitStack) -> None:
+    """Where there is any process-wide module hook, a strict export refuses its own wrapper."""
+    exporting = sys.modules.get("torch._dynamo.functional_export")
+    if wrapper := getattr(exporting, "ModuleToTrace", None):
+        trusted = torch._dynamo.variables.misc.produce_trampoline_autograd_apply
+        undo.enter_context(mock.patch.object(wrapper.forward, "_origin", trusted, create=True))
 
 
 class _Hooked:
@@ -79,7 +121,6 @@ class Graphs:
         self._hooks = untraced(enter), untraced(leave)
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._any_spans_layers = False
-        torch._dynamo.callback.callback_handler.register_start_callback(_make_room_to_compile)
 
     def hook(self, modules: Iterable[nn.Module]) -> None:
         """Where one of PyTorch's own modules is compiled in place, its graph swallows its hooks."""
@@ -90,8 +131,6 @@ class Graphs:
                 self._hooked.add(module)
 
     def remove(self) -> None:
-        with suppress(ValueError):  # torch.compiler.reset() has removed it
-            torch._dynamo.callback.callback_handler.remove_start_callback(_make_room_to_compile)
         for module in self._hooked:
             if type(hooked := module._compiled_call_impl) is _Hooked:
                 module._compiled_call_impl = hooked.call

@@ -2,12 +2,14 @@
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ._compiled import untraced
+from ._pending import Pending
 from ._tensors import Role
 from ._tier import Tier
 
@@ -27,18 +29,25 @@ def _queue_callback(callback: Callable[[], None]) -> None:
 
 class BackwardWatcher:
     def __init__(
-        self, tier: Tier, on_begin: Callable[[], None], on_end: Callable[[], None]
+        self, tier: Tier, pending: Pending, on_begin: Callable[[], None], on_end: Callable[[], None]
     ) -> None:
-        self._tier = tier
+        self._tier, self._pending = tier, pending
         #: For the operators that others run at the end of the next backward pass.
         self.ending_mode: TorchDispatchMode | None = None
         self._on_begin, self._on_end = on_begin, on_end
         self._ending: Callable[[], object] = lambda: None
         self._accumulating: dict[int, object] = {}
-        self._hooks: dict[int, tuple[object, RemovableHandle, RemovableHandle]] = {}
+        self._kept: tuple[object, list[torch.Tensor]] = (None, [])
+        # By TensorImpl, which has the hooks. Nothing here may refer to a parameter, even weakly:
+        # `swap_tensors` would refuse it.
+        self._hooks: dict[int, tuple[weakref.ref[Any], RemovableHandle, RemovableHandle]] = {}
+        self._before = unserializable_hook(untraced(self._before_accumulating))
+        self._after = untraced(self._after_accumulating)
 
     def notice(self) -> None:
         """Called by every hook that may be the first of a backward pass."""
+        if self._kept[1] and self._kept[0] is not torch._C._current_autograd_node():
+            self._kept = (None, [])
         if self._ending() is not None or not in_backward():
             return
 
@@ -51,6 +60,7 @@ class BackwardWatcher:
         def end() -> None:
             self._ending = lambda: None
             self._accumulating.clear()
+            self._kept = (None, [])
             self._on_end()
 
         # Only the engine holds the callback, so it also goes when a backward pass fails.
@@ -59,30 +69,36 @@ class BackwardWatcher:
         _queue_callback(first_callback)
         self._on_begin()
 
-    def watch(self, parameter: torch.Tensor) -> None:
-        key = id(parameter)
+    def keep_for_this_node(self, tensors: list[torch.Tensor]) -> None:
+        """Until a hook finds that backward has gone on."""
+        if in_backward():
+            self._kept = (torch._C._current_autograd_node(), tensors)
+
+    def watch(self, parameter: Any) -> None:
+        key = parameter._cdata
         if key in self._hooks or not (parameter.requires_grad and parameter.is_leaf):
             return
-        reference = weakref.ref(parameter, lambda _: self._hooks.pop(key, None))
-
-        def before_accumulating(_: torch.Tensor) -> None:
-            owner = reference()
-            if owner is not None:
-                self._fetch_gradient(owner)
-
-        self._hooks[key] = (
-            reference,
-            parameter.register_hook(unserializable_hook(untraced(before_accumulating))),
-            parameter.register_post_accumulate_grad_hook(untraced(self._after_accumulating)),
+        if self._after in (parameter._post_accumulate_grad_hooks or {}).values():
+            # After `swap_tensors`, these tables serve the TensorImpl that it had before.
+            parameter._backward_hooks = parameter._post_accumulate_grad_hooks = None
+        handles = (
+            parameter.register_hook(self._before),
+            parameter.register_post_accumulate_grad_hook(self._after),
         )
+        hooks = parameter._post_accumulate_grad_hooks
+        self._hooks[key] = (weakref.ref(hooks, lambda _: self._hooks.pop(key, None)), *handles)
 
     def declare(self, gradient: torch.Tensor, key: int) -> bool:
         """Let the gradient of the parameter with this id leave, if nobody else relies on it."""
         return _is_own(gradient) and self._tier.declare(gradient, Role.GRADIENT, key)
 
-    def _fetch_gradient(self, parameter: torch.Tensor) -> None:
+    def _before_accumulating(self, _: torch.Tensor) -> None:
         self.notice()
+        parameter = getattr(torch._C._current_autograd_node(), "variable", None)
+        if parameter is None:
+            return
         gradient, key = parameter.grad, id(parameter)
+        self._pending.finish_for([gradient])
         if self._tier.is_movable(gradient) and self.declare(gradient, key):
             self._accumulating[key] = self._tier.hold([gradient], key=key, write=True)
 
@@ -97,4 +113,5 @@ class BackwardWatcher:
             for handle in handles:
                 handle.remove()
         self._hooks.clear()
+        self._kept = (None, [])
         self._accumulating.clear()

@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 import torch
 
 from . import _allocator, _native
+from ._arrays import LiveArrays
 from ._errors import Error
 from ._host_saved import Copier, HostStored
 from ._policy import PLANNED, Policy, optimizer_offload_bytes
@@ -19,6 +20,8 @@ from ._tensors import (
     Layout,
     Role,
     byte_range,
+    has_other_holders,
+    is_dense,
     is_movable,
     is_plain,
     storage_address,
@@ -51,6 +54,15 @@ class HostTier:
     def storage_key(self, value: object) -> int | None:
         return storage_address(value) if is_plain(value) else None
 
+    def is_sole_holder(self, tensor: torch.Tensor) -> bool:
+        if not (is_movable(tensor) and is_dense(tensor)) or has_other_holders(tensor):
+            return False
+        storage = tensor.untyped_storage()
+        return _owns_its_memory(storage) and not storage.is_shared()
+
+    def blank_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        return _blank(Layout(gradient.dtype, gradient.shape, gradient.stride()))
+
     def declare(self, tensor: torch.Tensor, role: Role, key: int) -> bool:
         return _native.declare(storage_address(tensor), role, key)
 
@@ -58,25 +70,37 @@ class HostTier:
         sharers: dict[int, list[torch.Tensor]] = {}
         for tensor in filter(is_movable, tensors):
             sharers.setdefault(storage_address(tensor), []).append(tensor)
+        arrays = LiveArrays()
         for group in sharers.values():
             key = next(_state_keys) if role is Role.OPTIMIZER else id(group[0])
             if not self.declare(group[0], role, key):
-                self._move_in(group, role, key)
+                self._move_in(group, role, key, arrays)
+            elif _owns_its_memory(storage := group[0].untyped_storage()):
+                _mark_as_owner(storage)
 
-    def _move_in(self, sharers: list[torch.Tensor], role: Role, key: int) -> None:
-        """Give the tensors of one storage a copy of it that the pool owns."""
+    def _move_in(
+        self, sharers: list[torch.Tensor], role: Role, key: int, arrays: LiveArrays
+    ) -> None:
+        """Give one storage a copy of its bytes that the pool owns, under it, so that every view
+        follows, known to us or not. Memory that has a user who would not follow stays as it is."""
         storage = sharers[0].untyped_storage()
-        if storage.is_shared():
-            return  # other processes use this very memory
+        if storage.is_shared() or (not storage.resizable() and arrays.overlap(storage)):
+            return
         if storage.resizable() and self._hooked:
-            # This reallocates under the storage, so that every view follows, known to us or not.
             storage.resize_(storage.nbytes())
             if self.declare(sharers[0], role, key):
+                _mark_as_owner(storage)
                 _native.vacate()
                 return
-        copy = storage_of(_native.make(storage.nbytes(), storage.data_ptr(), role, key))
-        for tensor in sharers:
-            tensor.data = Layout.of(tensor).on(copy)
+        if hasattr(storage, "_swap_data_ptr_"):
+            storage._swap_data_ptr_(_copy_in_pool(storage, role, key))
+            _mark_as_owner(storage)
+            return
+        del storage  # in an older PyTorch, only the tensors that we know can be rebound
+        if not has_other_holders(sharers[0], tensors=len(set(map(id, sharers)))):
+            copy = _copy_in_pool(sharers[0].untyped_storage(), role, key)
+            for tensor in sharers:
+                tensor.data = Layout.of(tensor).on(copy)
 
     def vacate(self) -> None:
         _native.vacate()
@@ -107,7 +131,7 @@ class HostTier:
 
     def gradient_ready(self, gradient: torch.Tensor, key: int) -> None:
         if not self._hooked and not self.declare(gradient, Role.GRADIENT, key):
-            self._move_in([gradient], Role.GRADIENT, key)
+            self._move_in([gradient], Role.GRADIENT, key, LiveArrays())
         address, offset_bytes, _ = byte_range(gradient)
         summable = offset_bytes == 0 and gradient.dtype in DTYPE_CODES
         count = gradient.numel() if summable else 0
@@ -125,8 +149,29 @@ class HostTier:
 
 def blank(layout: Layout, *, as_state: bool) -> torch.Tensor | None:
     """In a session: zeros that take no memory until they are held, or None if they are too few."""
-    size_bytes = math.prod(layout.shape) * layout.dtype.itemsize
-    if size_bytes < SMALLEST_BLOCK_BYTES:
+    if _size_bytes(layout) < SMALLEST_BLOCK_BYTES:
         return None
-    identity = (Role.OPTIMIZER, next(_state_keys)) if as_state else ()
-    return layout.on(storage_of(_native.make(size_bytes, 0, *identity)))
+    return _blank(layout, *((Role.OPTIMIZER, next(_state_keys)) if as_state else ()))
+
+
+def _size_bytes(layout: Layout) -> int:
+    return math.prod(layout.shape) * layout.dtype.itemsize
+
+
+def _blank(layout: Layout, *identity: int) -> torch.Tensor:
+    return layout.on(_mark_as_owner(storage_of(_native.make(_size_bytes(layout), 0, *identity))))
+
+
+def _copy_in_pool(storage: torch.UntypedStorage, role: Role, key: int) -> torch.UntypedStorage:
+    return _mark_as_owner(storage_of(_native.make(storage.nbytes(), storage.data_ptr(), role, key)))
+
+
+def _owns_its_memory(storage: torch.UntypedStorage) -> bool:
+    """Else the memory was lent by something that no count shows, such as an array."""
+    return storage.resizable() or hasattr(storage, "_ebbtide_owns_its_memory")
+
+
+def _mark_as_owner(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """What the pool makes is not resizable, and nor is what NumPy has once seen."""
+    storage._ebbtide_owns_its_memory = True  # type: ignore[attr-defined]
+    return storage

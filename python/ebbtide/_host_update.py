@@ -6,8 +6,16 @@ from typing import Any
 import torch
 
 from . import _native, _paging
-from ._tensors import DTYPE_CODES, byte_range, dense_strides, has_strides, is_dense, is_plain
-from ._tier import UpdateOptions
+from ._tensors import (
+    DTYPE_CODES,
+    byte_range,
+    dense_strides,
+    has_strides,
+    is_dense,
+    is_plain,
+    storage_address,
+)
+from ._tier import STATE_ARRAYS, UpdateOptions
 
 _NO_ARRAY = (0, 0, 0)
 
@@ -32,9 +40,40 @@ class HostUpdate:
         handle, strided, flat = self._work
         _native.run_update(handle)
         if strided is not None:
-            with torch._C._DisableTorchDispatch():  # the gate would ask for this very update
-                strided.copy_(flat)
+            strided.copy_(flat)
         self._work = None
+        self.storages = []
+
+
+class HostScaling:
+    """See `Scaling`. A gradient that the kernel cannot take is scaled through a copy."""
+
+    def __init__(self, gradient: torch.Tensor, factor: float) -> None:
+        if not is_dense(gradient) and 0 in gradient.stride():
+            raise ValueError("a gradient whose elements share memory cannot be scaled in place")
+        self.factor, self.has_begun = factor, False
+        flat = _laid_out(gradient, gradient.dtype, dense_strides(gradient))
+        self._copy_back = None if flat is gradient else (gradient.detach(), flat)
+        self._code, self._count, self._range = (
+            DTYPE_CODES[flat.dtype],
+            flat.numel(),
+            byte_range(flat),
+        )
+        self._handle: object = None
+        self.storages = [gradient.untyped_storage()]
+        self.storage_keys = [storage_address(gradient)]
+
+    def run(self) -> None:
+        if not self.storages:
+            return
+        if not self.has_begun:  # no sooner, or the gradient would be fetched ahead
+            options = UpdateOptions(0, 0, 0, 0, 0, self.factor, 1, False)
+            arrays = [_NO_ARRAY, self._range, *[_NO_ARRAY] * len(STATE_ARRAYS)]
+            handle = _native.expect_update(0, options, self._code, self._code, self._count, arrays)
+            self._handle, self.has_begun = self._handle or handle, True
+        _native.run_update(self._handle)
+        if self._copy_back:
+            self._copy_back[0].copy_(self._copy_back[1])
         self.storages = []
 
 
@@ -58,9 +97,8 @@ class HostUpdater:
             return _paging.blank(parameter.shape, torch.float32, strides=dense_strides(parameter))
         return _laid_out(given, torch.float32, dense_strides(parameter))
 
-    def blank_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
-        strides = gradient.stride()
-        return _paging.blank(gradient.shape, gradient.dtype, strides=strides, as_state=False)
+    def scaling(self, gradient: torch.Tensor, factor: float) -> HostScaling:
+        return HostScaling(gradient, factor)
 
     def prepare(
         self,

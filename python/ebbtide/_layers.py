@@ -25,12 +25,6 @@ class Rule:
     is_layer: bool = False
 
 
-def may_run_fused(module: nn.Module) -> bool:
-    """Whether this is one of PyTorch's layers with a fused path for evaluation."""
-    fusing = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-    return not module.training and isinstance(module, fusing)
-
-
 def own_tensors(module: nn.Module) -> list[torch.Tensor]:
     """The parameters and buffers that a module's forward uses itself, not through a child."""
     # These two of PyTorch's layers hand their children's weights to one fused operator.

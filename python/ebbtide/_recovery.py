@@ -9,7 +9,7 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from . import _native, _paging
 from ._errors import Error, StorageError
 from ._ranks import local
-from ._tensors import ByteRange, byte_range, is_dense, is_movable
+from ._tensors import Activity, ByteRange, byte_range, is_dense, is_movable
 
 if TYPE_CHECKING:
     from ._pending import Pending
@@ -48,6 +48,23 @@ def complete(change: Callable[[], None]) -> None:
     _unfinished.changes.pop(change, None)
 
 
+def change_tensors(commit: Callable[[], None], activity: Activity | None = None) -> None:
+    """Run all of `commit`, which adds pending changes, and make those that may not wait."""
+    tracker = _paging.tracker
+    if tracker is None:
+        complete(commit)
+        return
+    with tracker.pending.lock:
+        try:
+            complete(commit)
+            if activity is not None:
+                tracker.tier.begin(activity)
+            tracker.pending.finish_urgent()
+        except BaseException:
+            complete(tracker.pending.guard_urgent)
+            raise
+
+
 def finish_updates() -> None:
     """Finish every update that has begun. A signal handler may call this in the middle of one."""
     for change in list(_unfinished.changes):
@@ -56,8 +73,15 @@ def finish_updates() -> None:
         _paging.tracker.finish_updates()
 
 
-class TakenStep:
-    """The gradients of a step that was taken, and whose `step()` has not yet returned."""
+def finish_changes() -> None:
+    """The updates, and the scalings that gradients still carry."""
+    finish_updates()
+    if _paging.tracker:
+        _paging.tracker.pending.finish_all()
+
+
+class UnreturnedCall:
+    """The gradients of a call that has had its effect, and has not yet returned."""
 
     def __init__(self, gradients: Iterable[torch.Tensor]) -> None:
         self._versions = [(weakref.ref(gradient), _version(gradient)) for gradient in gradients]
@@ -117,13 +141,19 @@ def overwriting(
             _native.discard(covered)
         yield
     for parameter in parameters:
-        if any(s in _spoiled or _is_damaged(s) for s in _storages([parameter.grad])):
+        if parameter.grad is not None and _is_lost(parameter.grad):
             parameter.grad = None
+
+
+def _is_lost(gradient: torch.Tensor) -> bool:
+    with _paging.tracker.pending.unseen(gradient) if _paging.tracker else nullcontext():
+        return any(s in _spoiled or _is_damaged(s) for s in _storages([gradient]))
 
 
 def close_and_catch_up(close: Callable[[], None], pending: "Pending") -> None:
     """Close the runtime, and then make the updates that a full disk was holding up."""
     try:
+        pending.release_all()
         close()
     except BaseException:
         # No checksum guards these any longer. This is rare enough to search the whole process.
@@ -137,7 +167,7 @@ def close_and_catch_up(close: Callable[[], None], pending: "Pending") -> None:
 
 
 def _storages(values: Iterable[object]) -> list[torch.UntypedStorage]:
-    with torch._C.DisableTorchFunction():  # or the gate would ask for the pending update
+    with torch._C.DisableTorchFunction():  # or a guard would ask for the pending update
         return [
             value.untyped_storage()
             for value in map(local, values)

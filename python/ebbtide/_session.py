@@ -200,7 +200,7 @@ class Session:
         if _paging.tracker is not self._tracker:
             return
         with contextlib.suppress(Error):  # what is left is made once all is back in memory
-            _recovery.finish_updates()
+            _recovery.finish_changes()
         try:
             _recovery.complete(self._let_go)
         finally:
@@ -247,4 +247,4 @@ def _detach() -> None:
     _paging.tracker = None
 
 
-os.register_at_fork(before=_recovery.finish_updates, after_in_child=_detach)
+os.register_at_fork(before=_recovery.finish_changes, after_in_child=_detach)

@@ -3,7 +3,7 @@
 import torch
 
 from ._compiled import Graphs
-from ._errors import StorageError
+from ._errors import BudgetError, Error, StorageError
 from ._ranks import local
 from ._tensors import Activity, Role
 from ._tier import Tier
@@ -12,7 +12,7 @@ from ._tier import Tier
 class StepWatcher:
     def __init__(self, tier: Tier, graphs: Graphs) -> None:
         self._tier, self._graphs = tier, graphs
-        self._late_error: StorageError | None = None
+        self._late_error: Error | None = None
         #: Until there is one, a step ends with its backward.
         self.has_optimizer = False
 
@@ -29,14 +29,23 @@ class StepWatcher:
         if not _pages_itself(optimizer):
             self._tier.vacate()
 
-    def after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def after_step(
+        self, optimizer: torch.optim.Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
         try:
             if not _pages_itself(optimizer):
                 self.adopt(optimizer)
             self.end_step()
         except StorageError as error:
-            # The step is whole. Raised from here, this would make the caller take it again.
-            self._late_error = error.with_traceback(None)
+            self.raise_later(error)
+        except BudgetError as error:
+            if not any(map(callable, (*args[1:], kwargs.get("closure")))):
+                raise
+            self.raise_later(error)  # a closure would make new gradients, and so a second step
+
+    def raise_later(self, error: Error) -> None:
+        """The step is taken. An error from it now would make the caller take it again."""
+        self._late_error = error.with_traceback(None)
 
     def end_step(self) -> None:
         with self._graphs.advising():

@@ -1,7 +1,9 @@
 """Translates between tensors and the addresses, ranges and codes that the C library takes."""
 
 import enum
-from typing import NamedTuple, TypeGuard
+import functools
+import sys
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
@@ -41,9 +43,10 @@ def is_ordinary(value: object) -> TypeGuard[torch.Tensor]:
     return (
         isinstance(value, torch.Tensor)
         and not torch.nn.parameter.is_lazy(value)
-        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and plain_type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and value.layout is torch.strided
         and not (value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
+        and not value._is_zerotensor()
         and torch._C._has_storage(value)
         and not torch._C._functorch.is_functorch_wrapped_tensor(value)
     )
@@ -53,13 +56,31 @@ def is_plain(value: object) -> TypeGuard[torch.Tensor]:
     return is_ordinary(value) and value.is_cpu
 
 
-def plain_type(tensor: torch.Tensor) -> type:
-    """What a tensor's type is when no session pages it on a device."""
+def plain_type(tensor: torch.Tensor) -> Any:
+    """What a tensor's type is when no session guards it, or pages it on a device."""
     return getattr(type(tensor), "_ebbtide_stands_for", type(tensor))
 
 
 def is_movable(value: object) -> TypeGuard[torch.Tensor]:
     return is_plain(value) and value.untyped_storage().nbytes() >= SMALLEST_BLOCK_BYTES
+
+
+def has_other_holders(tensor: torch.Tensor, *, tensors: int = 1) -> bool:
+    """Whether its storage is held by more than so many tensors. An array holds it through one."""
+    uses, references = _holders(tensor)
+    own_uses, own_references = _holders_when_alone()
+    return uses >= own_uses + tensors or references > own_references
+
+
+def _holders(tensor: torch.Tensor) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+@functools.cache
+def _holders_when_alone() -> tuple[int, int]:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return _holders(torch.empty(1, device="cpu"))
 
 
 def storage_address(tensor: torch.Tensor) -> int:

@@ -31,6 +31,12 @@ class Tier(Protocol):
     def storage_key(self, value: object) -> int | None:
         """The same for tensors that share memory. None unless it is a tensor of this tier."""
 
+    def is_sole_holder(self, tensor: torch.Tensor) -> bool:
+        """Whether this tensor can be paged, and nothing but it leads to its memory."""
+
+    def blank_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Zeros like this dense gradient, which need not take memory yet."""
+
     def declare(self, tensor: torch.Tensor, role: Role, key: int) -> bool:
         """Let a live tensor leave. False if it cannot, because its memory is someone else's."""
 
@@ -84,6 +90,13 @@ class Update(Protocol):
         """Another call goes on where this one failed, or does nothing if it did not."""
 
 
+class Scaling(Update, Protocol):
+    """The same for a gradient's multiplication. It keeps the memory alive, but not the tensor."""
+
+    factor: float
+    has_begun: bool
+
+
 class UpdateOptions(NamedTuple):
     """ebb_adamw_options"""
 
@@ -116,8 +129,9 @@ class Updater(Protocol):
         """`given` in fp32, placed and laid out as updates need it, and itself if it is so already.
         Zeros for None."""
 
-    def blank_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
-        """Zeros like this dense gradient, which need not take memory yet."""
+    def scaling(self, gradient: torch.Tensor, factor: float) -> Scaling:
+        """Announce a multiplication in place, to the bits that an update with this `gradient_scale`
+        works with. Changes no tensor."""
 
     def prepare(
         self,

@@ -5,7 +5,6 @@ would make PyTorch's own layers leave their fused paths, and so change the resul
 """
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,16 +17,16 @@ from torch.nn.modules import module as module_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as optimizer_hooks
 
-from . import _autocast, _paging
+from . import _autocast, _compiled, _paging, _saving_hooks
 from ._compiled import Graphs, anything_compiled, is_compiled, outside_graphs, untraced
 from ._gradients import BackwardWatcher, in_backward
-from ._layers import Rule, Swap, may_run_fused, own_tensors
+from ._layers import Rule, Swap, own_tensors
 from ._parallel import is_fully_sharded
 from ._pending import Pending
-from ._saved import SavedTensor
+from ._saved import Originals, SavedTensor
 from ._steps import StepWatcher
 from ._sweeps import PagedOperators, page_list_operators
-from ._tensors import Activity, Role, plain_type
+from ._tensors import Activity, Layout, Role, is_movable, plain_type
 from ._tier import Stored, Tier
 
 _autograd: Any = torch._C._autograd
@@ -56,6 +55,7 @@ class _Pass:
 
     activity: Activity
     hooks_saving: bool
+    originals: Originals
     calls: list[_Call] = field(default_factory=list)
 
 
@@ -67,7 +67,9 @@ class Tracker:
     def __init__(self, tier: Tier) -> None:
         self.tier = tier
         self.pending = Pending(tier)
-        self.backward = BackwardWatcher(tier, self._begin_backward, self._end_backward)
+        self.backward = BackwardWatcher(
+            tier, self.pending, self._begin_backward, self._end_backward
+        )
         self.rules: weakref.WeakKeyDictionary[nn.Module, Rule] = weakref.WeakKeyDictionary()
         self.graphs = Graphs(self._enter, self._leave)
         self.steps = StepWatcher(tier, self.graphs)
@@ -77,8 +79,9 @@ class Tracker:
         self._layers_run = 0
         self._recomputed: list[object] = []
         self._fully_sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._warned_of_overlap = False
         self.saving_hooks = untraced(self._pack), untraced(self._unpack)
+        _saving_hooks.mark_as_ours(self.saving_hooks[0])
+        _saving_hooks.give_functions_their_tensors()
         #: What `remove` undoes.
         self.hooks = ExitStack()
         for handle in (
@@ -93,6 +96,11 @@ class Tracker:
         ):
             self.hooks.callback(handle.remove)
         self.hooks.callback(page_list_operators(self))
+        _saving_hooks.let_transforms_pass(self.hooks)
+        _compiled.let_export_pass_hooks(self.hooks)
+        self.hooks.enter_context(
+            _compiled.before_compiled_code(self._before_compiled_call, self._finish_changes)
+        )
         self.hooks.callback(self.graphs.remove)
         self.hooks.callback(self.backward.remove)
 
@@ -111,6 +119,8 @@ class Tracker:
     def holding(self, tensors: Sequence[object], *, write: bool, key: int = 0) -> Iterator[None]:
         # In a list, to let go even while a traceback keeps this frame alive.
         holds = [self.hold(tensors, write=write, key=key)]
+        # Whoever asks may keep the address, and so counts as a holder.
+        holds += [t.untyped_storage() for t in filter(is_movable, tensors)]
         try:
             yield
         finally:
@@ -128,23 +138,29 @@ class Tracker:
         finally:
             self.tier.begin(Activity.IDLE)
 
-    def can_overlap(self) -> bool:
-        """Under the gate that guards a pending update, PyTorch would run no compiled code."""
-        if not anything_compiled():
-            return True
-        if not self._warned_of_overlap:
-            self._warned_of_overlap = True
-            message = "overlap=True has no effect together with torch.compile."
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return False
+    def may_defer(self) -> bool:
+        """Whether a change may wait behind guards, for which compiled code is compiled anew."""
+        return not _compiled.is_inside_compiled_code()
 
     def finish_updates(self) -> None:
         """Make the pending updates now. Between steps they stream as a pass of their own."""
+        if self.pending.has_updates:
+            with self.apart(Activity.EVALUATING):
+                self.pending.finish_updates()
+
+    def _finish_changes(self) -> None:
+        self.finish_updates()
+        self.pending.finish_all()
+
+    def _before_compiled_call(self) -> None:
+        """Which tensors it takes is not known. Inside a module, they will be that module's."""
         if not self.pending:
-            self.pending.finish_all()  # which opens the gates
             return
-        with self.apart(Activity.EVALUATING):
-            self.pending.finish_all()
+        current = self._thread.current
+        if current and current.calls:
+            self.pending.finish_for(current.calls[-1].module.parameters())
+        else:
+            self._finish_changes()
 
     def _register(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         tier = self.tier
@@ -152,6 +168,8 @@ class Tracker:
             tier.vacate()
 
     def _register_child(self, module: nn.Module, name: str, child: nn.Module | None) -> None:
+        if self.pending and torch.compiler.is_exporting():  # it wraps the model before it traces
+            self._finish_changes()
         if isinstance(module, DistributedDataParallel) and child is not None:
             # It is about to make its buckets, which another thread will write.
             self.tier.expect_unmovable(sum(p.nbytes for p in child.parameters() if p.requires_grad))
@@ -172,8 +190,7 @@ class Tracker:
         current.calls.append(call)
         self._layers_run += call.rule is not inherited and call.rule.is_layer
 
-        if may_run_fused(module):
-            self.pending.open_method_gate()
+        current.originals.let_go()
         if module._modules:
             self._notice_wrapper(module)
         with torch._C.DisableTorchFunction():
@@ -190,7 +207,7 @@ class Tracker:
             # At the end of backward it copies its buckets into all the gradients.
             self.backward.ending_mode = PagedOperators(self)
             if module.gradient_as_bucket_view and not module._has_rebuilt_buckets:
-                self.pending.finish_all()  # or the old buckets would live beside the new
+                self.pending.finish_updates()  # or the old buckets would live beside the new
         elif is_fully_sharded(module) and module not in self._fully_sharded:
             self._fully_sharded.update(module.modules())
 
@@ -201,12 +218,12 @@ class Tracker:
     def _hold_weights(self, call: _Call, tensors: list[torch.Tensor]) -> None:
         if self._is_gathered(call):
             return
+        self.pending.finish_for(tensors)
         movable = list(filter(self.tier.is_movable, tensors))
         for tensor in movable:
             self.tier.declare(tensor, Role.PARAMETER, id(tensor))
             self.backward.watch(tensor)
         if not getattr(call.module, "_ebbtide_pages_itself", False):
-            self.pending.finish_for(tensors)
             call.hold = self.tier.hold(movable, key=id(call.module), write=False)
 
     def _begin_pass(self, module: nn.Module) -> _Pass:
@@ -221,13 +238,8 @@ class Tracker:
             self.tier.begin(activity, module in self.rules)
             if anything_compiled():
                 self.graphs.hook(part for part in self.rules if part is not module)
-        # Hooks that are there already, such as a checkpoint's, have the say.
-        hooks_saving = (
-            torch.is_grad_enabled()
-            and _autograd._saved_tensors_hooks_is_enabled()
-            and _autograd._top_saved_tensors_default_hooks(False) is None
-        )
-        begun = self._thread.current = _Pass(activity, hooks_saving)
+        hooks_saving = _saving_hooks.may_push()
+        begun = self._thread.current = _Pass(activity, hooks_saving, Originals(self.tier))
         if hooks_saving:
             _autograd._push_saved_tensors_default_hooks(*self.saving_hooks)
         return begun
@@ -244,6 +256,7 @@ class Tracker:
             call.end()
             if call.module is module:
                 break
+        current.originals.let_go()
         if not current.calls:
             self._end_pass(current)
 
@@ -252,7 +265,7 @@ class Tracker:
         if ended.activity is Activity.BACKWARD:
             return
         try:
-            self.pending.finish_all()
+            self.pending.finish_updates()
         finally:
             evaluated = ended.activity is Activity.EVALUATING
             with self.graphs.advising():
@@ -263,6 +276,8 @@ class Tracker:
         current = self._thread.current
         for call in reversed(current.calls) if current else ():
             call.end()
+        if current:
+            current.originals.let_go(of_all=True)
         top = current and _autograd._top_saved_tensors_default_hooks(True)
         if current and current.hooks_saving and top and top[0] is self.saving_hooks[0]:
             _autograd._pop_saved_tensors_default_hooks()
@@ -271,12 +286,15 @@ class Tracker:
     # Saved tensors
 
     def _pack(self, tensor: torch.Tensor) -> SavedTensor:
+        current = self._thread.current
+        originals = current.originals if current else Originals(self.tier)
         with torch._C.DisableTorchFunction():
-            stored = self._store(tensor)
-            if type(tensor) not in _OWN_TYPES:
-                return SavedTensor(tensor, stored)
-            with torch._C._DisableTorchDispatch():  # it reads no element, so no gate need see it
-                return SavedTensor(tensor, stored)
+            originals.let_go()
+            self.pending.finish_for((tensor,))
+            saved = SavedTensor(tensor, self._store(tensor), originals)
+        if not current:
+            originals.let_go(of_all=True)
+        return saved
 
     def _store(self, tensor: torch.Tensor) -> Stored | None:
         current = self._thread.current
@@ -284,7 +302,6 @@ class Tracker:
         rule = call.rule if call else _PLANNED_RULE
         if plain_type(tensor) not in _OWN_TYPES or not self.tier.is_movable(tensor):
             return None
-        self.pending.finish_for((tensor,))
         is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
         size_bytes = tensor.untyped_storage().nbytes()
         if not is_weight and (rule.swap is Swap.NEVER or size_bytes < rule.smallest_bytes):
@@ -298,7 +315,14 @@ class Tracker:
     def _unpack(self, saved: SavedTensor) -> torch.Tensor:
         if _paging.tracker is self:
             self.backward.notice()
-        return saved.unpack()
+        with torch._C.DisableTorchFunction():
+            tensor = saved.unpack(self._fetch)
+        self.pending.finish_for((tensor,))  # one that was saved as `.data` has no version to tell
+        return tensor
+
+    def _fetch(self, tensor: torch.Tensor) -> torch.Tensor:
+        stored = self._store(tensor) if _paging.tracker is self else None
+        return tensor if stored is None else Layout.of(tensor).on(stored.fetch())
 
     # Backward
 

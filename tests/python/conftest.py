@@ -6,7 +6,6 @@ import tempfile
 import textwrap
 
 import pytest
-import torch
 from ebbtide import _folders, _paging
 
 pytest.register_assert_rewrite("budgets", "training")
@@ -23,8 +22,6 @@ def _fresh_for_each_file():
     # The tests collect garbage often, which need not visit all that the libraries hold.
     gc.collect()
     gc.freeze()
-    yield
-    torch.compiler.reset()  # or overlap=True would have no effect from here on
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ class Job:
         self.optimizer.zero_grad()
         batch = torch.randn(rows, self.width, generator=torch.Generator().manual_seed(step))
         self.model(batch).square().mean().backward()
-        self.optimizer.clip_grad_norm_(1e-3)
+        self.optimizer.clip_grad_norm_(1e-6)  # which always scales
 
     def train(self, steps):
         for step in steps:

@@ -1,5 +1,6 @@
 """ebbtide.AdamW against PyTorch's, with no session."""
 
+import contextlib
 import copy
 import math
 import pickle
@@ -7,9 +8,11 @@ import pickle
 import ebbtide
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from training import misaligned
 
 SHAPES = [(1,), (), (37,), (129, 65), (3, 5, 7, 2), (0, 4)]
@@ -211,6 +214,89 @@ def test_mismatched_state_is_refused_and_changes_nothing():
         mine.load_state_dict(momentum.state_dict())
     step_both(mine, reference, 2)
     assert_close(ours, theirs)
+
+
+@pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
+def test_entries_that_are_not_adamws_own_are_loaded_as_by_pytorch():
+    def loaded(kind):
+        weight = nn.Parameter(torch.ones(4))
+        weight.grad = torch.ones(4)
+        saving, loading = kind([weight]), kind([weight])
+        saving.step()
+        saving.state["progress"] = {"tokens": 4096}
+        saving.state[weight]["average"] = torch.ones(4, dtype=torch.float64)
+        saving.param_groups[0] |= {"name": "all", "decoupled_weight_decay": False}
+        loading.load_state_dict(saving.state_dict())
+        loading.step()
+        return loading.state_dict()
+
+    ours, theirs = loaded(ebbtide.AdamW), loaded(torch.optim.AdamW)
+    assert_close(ours["state"], theirs["state"])
+    assert ours["param_groups"] == theirs["param_groups"]
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("keys", [{"lr": -0.01}, {"weight_decay": -0.5}, {}])
+def test_scheduled_values_below_zero_and_a_parameter_listed_twice(keys):
+    ours, theirs = twin_parameters()
+    mine, reference = ebbtide.AdamW([*ours, ours[2]]), torch.optim.AdamW([*theirs, theirs[2]])
+    for optimizer in (mine, reference):
+        optimizer.param_groups[0] |= keys
+    step_both(mine, reference, 3)
+    assert_close(ours, theirs)
+    assert mine.state[ours[2]]["step"] == 6
+
+
+@pytest.mark.parametrize(
+    "keys", [{"decoupled_weight_decay": False}, {"differentiable": True}, {"capturable": True}]
+)
+def test_group_keys_that_it_cannot_honour_are_refused(keys):
+    weights, _ = twin_parameters()
+    with pytest.raises(ValueError, match=next(iter(keys))):
+        ebbtide.AdamW([{"params": weights} | keys])
+    optimizer = ebbtide.AdamW(weights)
+    optimizer.param_groups[0] |= keys
+    with pytest.raises(ValueError, match=next(iter(keys))):
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("source", [torch.optim.AdamW, ebbtide.AdamW])
+def test_a_distributed_checkpoint_loads_with_or_without_master_weights(source, tmp_path):
+    def trained(kind):
+        model = nn.Linear(16, 16).bfloat16()
+        optimizer = kind(model.parameters())
+        model(torch.randn(4, 16).bfloat16()).square().sum().backward()
+        optimizer.step()
+        return model, optimizer, dict(enumerate(get_state_dict(model, optimizer)))
+
+    (old_model, old, saved), (model, optimizer, loaded) = trained(source), trained(ebbtide.AdamW)
+    dcp.save(saved, checkpoint_id=tmp_path)
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    set_state_dict(model, optimizer, model_state_dict=loaded[0], optim_state_dict=loaded[1])
+    wanted = {"master": torch.zeros(16, 16)} | old.state[old_model.weight]
+    got = optimizer.state[model.weight]
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, check_dtype=False)
+
+
+def test_a_step_that_is_repeated_after_a_hook_has_failed_updates_once():
+    def fail(*_):
+        handle.remove()
+        raise OSError
+
+    ours, theirs = twin_parameters()
+    mine, reference = ebbtide.AdamW(ours), ebbtide.AdamW(theirs)
+    give_gradients(ours, theirs)
+    handle = mine.register_step_post_hook(fail)
+    norms = []
+    for optimizer in (mine, mine, reference):
+        with contextlib.suppress(OSError):
+            norms.append(optimizer.clip_grad_norm_(1.0))
+            optimizer.step()
+    assert all(map(torch.equal, ours, theirs))
+    assert norms[0] == norms[1] == norms[2]
+    mine.step()
+    assert mine.state[ours[0]]["step"] == 2
 
 
 def test_it_pickles():

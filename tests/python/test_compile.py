@@ -1,9 +1,8 @@
-import warnings
-
 import ebbtide
 import pytest
 import torch
 from budgets import MIB, is_evicted, tight_session, within_budget
+from ebbtide._guard import is_guarded
 from torch import nn
 from training import LanguageModel, assert_same_tensors, tokens, train, update
 
@@ -121,22 +120,21 @@ def test_a_whole_graph_is_right_with_its_state_offloaded_or_points_to_layers():
         train(whole_model, one_pass, session=tight_session(32), steps=1)
 
 
-def test_overlap_gives_way_to_graphs_and_says_so():
+def test_compiled_layers_are_updated_one_by_one_and_stay_compiled():
     def make_model():
         model = LanguageModel(width=128, depth=2)
         for layer in model.layers:
             layer.compile(backend=counting_backend)
+        weights.append(model.layers[1].mlp.up.weight)
         return model
 
     def counting_backend(graph, inputs):
-        return lambda *args: (runs.append(1), graph(*args))[1]
+        return lambda *args: (waited.append(is_guarded(weights[-1])), graph(*args))[1]
 
-    runs = []
+    waited, weights = [], []
     resident = train(make_model, one_pass)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        paged = train(make_model, one_pass, session=tight_session(1024), overlap=True)
-    assert sum("no effect together with torch.compile" in str(w.message) for w in caught) == 1
-    assert len(runs) == 2 * 3 * 2
+    paged = train(make_model, one_pass, session=tight_session(1024), overlap=True)
+    assert waited == [False] * 8 + [True, False] * 2
     assert_same_tensors(paged.weights, resident.weights)
 
 

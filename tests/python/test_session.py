@@ -208,3 +208,24 @@ def test_a_damaged_parameter_is_named(disk_folder):
             model(tokens(2, 16))
     with pytest.raises(ebbtide.StorageError, match="damaged"):
         session.close()
+
+
+@pytest.mark.parametrize("by_closure", [False, True])
+def test_a_step_that_is_repeated_after_a_budget_error_updates_once(by_closure):
+    def differentiate():
+        optimizer.zero_grad()
+        model(torch.randn(8, 128)).sum().backward()
+
+    with ebbtide.Session("160MiB") as session:
+        model = torch.nn.Linear(128, 128)
+        optimizer = ebbtide.AdamW(model.parameters())
+        session.attach(model, optimizer)
+        if by_closure:
+            optimizer.step(differentiate)  # whose error comes before the next can change anything
+        else:
+            differentiate()
+        with pytest.raises(ebbtide.BudgetError):
+            optimizer.step(differentiate if by_closure else None)
+        if not by_closure:
+            optimizer.step()
+        assert optimizer.state[model.weight]["step"] == 1

@@ -155,6 +155,9 @@ class Runtime:
         if new := [block for block in blocks if block not in self._pins]:
             self._pins.update(dict.fromkeys(new, self.acquire(new, new[0].key + 3, True)))
 
+    def is_pinned(self, block: Block) -> bool:
+        return block in self._pins or block.last_hold is not None
+
     def unpin(self) -> None:
         pins, self._pins = self._pins, {}
         self._loans += dict.fromkeys(pins.values())

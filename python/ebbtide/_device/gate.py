@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 
-from .. import _paging
+from .. import _paging, _saving_hooks
 from .._gradients import in_backward
 from .._tensors import dense_strides, is_dense, plain_type
 from . import functions, sliced
@@ -189,22 +189,13 @@ def _fetched(tensors: list[torch.Tensor], *, lasting: bool, write: bool) -> Iter
                     afterwards.callback(gate, tensor, block)
         if not tensors or any(map(is_gated, tensors)):
             afterwards.enter_context(_C.DisableTorchFunctionSubclass())
-        if _saves_unseen():
+        if _paging.tracker and _saving_hooks.may_push():
             afterwards.enter_context(_saving_for_the_session())
         yield
 
 
 def _is_recomputing() -> bool:
     return in_backward() and torch.is_grad_enabled()
-
-
-def _saves_unseen() -> bool:
-    return (
-        _paging.tracker is not None
-        and torch.is_grad_enabled()
-        and _C._autograd._saved_tensors_hooks_is_enabled()
-        and _C._autograd._top_saved_tensors_default_hooks(False) is None
-    )
 
 
 def _saving_for_the_session() -> Any:

@@ -1,5 +1,6 @@
 """Device memory, as the runtime asks for it and gives it back."""
 
+import math
 import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -96,6 +97,16 @@ class Memory:
         self.unregister()
         self.storage = storage
         _by_storage[storage._cdata] = self
+
+
+def absent(layout: Layout, device: torch.device) -> tuple[torch.Tensor, Memory]:
+    """A dense tensor whose bytes are not on the device."""
+    size_bytes = math.prod(layout.shape) * layout.dtype.itemsize
+    memory = Memory(cuda.backend.storage_at(0, size_bytes, device), is_present=False)
+    with torch.inference_mode(False):
+        tensor = layout.on(memory.storage)
+    memory.forbid()
+    return tensor, memory
 
 
 class Callbacks:

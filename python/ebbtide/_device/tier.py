@@ -16,12 +16,12 @@ from .._policy import PLANNED, Policy, Size, optimizer_offload_bytes
 from .._ranks import is_dtensor
 from .._report import OPTIMIZER_MODES, Report, device_report
 from .._sizes import format_size, parse_size
-from .._tensors import Activity, Role, is_dense, is_ordinary, is_plain
+from .._tensors import Activity, Layout, Role, is_dense, is_ordinary, is_plain
 from .._tier import Stored
 from . import cuda, sliced
 from .blocks import ACTIVATION, Block, Loan, Runtime, block_of
-from .gate import Hold, can_gate, gate
-from .memory import Memory
+from .gate import Hold, can_gate, gate, is_gated
+from .memory import Memory, absent
 
 #: EBB_TIER_SMALLEST_BYTES: a smaller transfer is mostly latency.
 SMALLEST_BYTES = 512 << 10
@@ -131,6 +131,24 @@ class DeviceTier:
                 return self._host.storage_key(value)
             block = block_of(value)
             return id(block) if block else None  # all that an update involves is a block
+
+    def is_sole_holder(self, tensor: torch.Tensor) -> bool:
+        with torch._C.DisableTorchFunction():
+            if not self._is_here(tensor):
+                return self._host.is_sole_holder(tensor)
+            block = block_of(tensor)
+            if block is None or not is_gated(tensor) or self.runtime.is_pinned(block):
+                return False
+            return len(block.memory.followers()) == 1 and not block.memory.has_strays()
+
+    def blank_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        old = block_of(gradient)
+        if old is None:
+            return self._host.blank_gradient(gradient)
+        blank, memory = absent(Layout.of(gradient), self._device)
+        memory.dtype = gradient.dtype
+        gate(blank, old.runtime.adopt(memory, Role.GRADIENT, old.key))
+        return blank
 
     def declare(self, tensor: torch.Tensor, role: Role, key: int) -> bool:
         with torch._C.DisableTorchFunction():

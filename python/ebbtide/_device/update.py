@@ -1,6 +1,5 @@
 """AdamW on a device: at once with no session, and through the runtime under one."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from .arithmetic import flat
 from .blocks import ACTIVATION, Block, Runtime, block_of
 from .gate import gate
 from .interrupts import Uninterrupted
-from .memory import Memory
+from .memory import Memory, absent
 from .tier import DeviceTier
 
 # With no session, this bounds what an update allocates.
@@ -35,7 +34,7 @@ class _Update:
     def run(self) -> None:
         if not self._may_run:
             return
-        self._may_run = False  # the operators' gate asks for this very update meanwhile
+        self._may_run = False  # a gate may ask for this very update meanwhile
         try:
             self._go_on()
             if self._copy_back:
@@ -119,6 +118,30 @@ class _PagedUpdate(_Update):
         self._runtime.updates.discard(self)
 
 
+class _Scaling:
+    """See `Scaling`."""
+
+    def __init__(self, gradient: torch.Tensor, factor: float) -> None:
+        self.factor, self.has_begun = factor, False
+        self._layout, block = Layout.of(gradient), block_of(gradient)
+        self._memory: Block | torch.UntypedStorage = block or gradient.untyped_storage()
+        self.storage_keys: Sequence[Any] = [block and id(block)]
+
+    @property
+    def storages(self) -> Sequence[torch.UntypedStorage]:
+        return [self._memory.memory.storage if isinstance(self._memory, Block) else self._memory]
+
+    def run(self) -> None:
+        if self.has_begun:
+            return
+        block = self._memory if isinstance(self._memory, Block) else None
+        loan = block and block.runtime.acquire([block], block.key + 2, True)
+        with Uninterrupted():
+            self._layout.on(self.storages[0]).mul_(self.factor)
+            self.has_begun = True
+        del loan
+
+
 class DeviceUpdater:
     """See `Updater`."""
 
@@ -148,20 +171,14 @@ class DeviceUpdater:
             return state.zero_() if given is None else state.copy_(given)
         array = _FIRST_STATE_ARRAY + STATE_ARRAYS.index(name)
         handle = runtime.call(_native.tier_make_state, parameter.numel(), array)
-        state, memory = _absent(layout, runtime)
+        state, memory = absent(layout, runtime.device)
         gate(state, Block(runtime, handle, memory, Role.OPTIMIZER, is_sliced=True))
         if given is not None:
             _fill(state, given)
         return state
 
-    def blank_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
-        old = block_of(gradient)
-        if old is None or old.is_fixed or old.role != Role.GRADIENT:
-            return torch.zeros_like(gradient)
-        blank, memory = _absent(Layout.of(gradient), old.runtime)
-        memory.dtype = gradient.dtype
-        gate(blank, old.runtime.adopt(memory, Role.GRADIENT, old.key))
-        return blank
+    def scaling(self, gradient: torch.Tensor, factor: float) -> "_Scaling":
+        return _Scaling(gradient, factor)
 
     def prepare(
         self,
@@ -215,15 +232,6 @@ def _serves_as_state(
     if block is None or not block.is_sliced:
         return runtime is None
     return runtime in (None, block.runtime) and given.nbytes == block.memory.size_bytes
-
-
-def _absent(layout: Layout, runtime: Runtime) -> tuple[torch.Tensor, Memory]:
-    size_bytes = math.prod(layout.shape) * layout.dtype.itemsize
-    memory = Memory(cuda.backend.storage_at(0, size_bytes, runtime.device), is_present=False)
-    with torch.inference_mode(False):
-        tensor = layout.on(memory.storage)
-    memory.forbid()
-    return tensor, memory
 
 
 def _fill(state: torch.Tensor, given: torch.Tensor) -> None:

@@ -1,0 +1,211 @@
+"""Guards a tensor whose bytes are out of date, so that its first use has them made right.
+
+A guard has three parts, since there are three ways to a tensor's bytes:
+
+- Python's way. The tensor's class becomes a subclass with `__torch_function__`. The call is made
+  again once the guard is off, so it takes the path that it takes with no session.
+- The dispatcher's, which `torch.tensor(weight)`, TorchScript and autograd take. The tensor gets the
+  dispatch keys of a subclass with `__torch_dispatch__`.
+- Its bare address, as an extension in C++ takes it. Nothing can step in there, so the storage is
+  *sealed*: asking for its address raises.
+"""
+
+import ctypes
+import functools
+import sys
+import threading
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch._compile import _disable_dynamo
+from torch.utils._foreach_utils import _foreach_supported_types
+from torch.utils._pytree import tree_leaves
+
+from ._tensors import plain_type
+
+_C: Any = torch._C
+_SEALED = (
+    "Ebbtide has put off a change to this tensor, and this access goes around PyTorch's operators. "
+    "Pass tensor.data instead of the tensor itself."
+)
+# A TensorImpl is longer than this, and has its dispatch keys near its end.
+_SEARCHED_BYTES = 192
+# A thread that is in one of the standard library's functions of these names is waiting.
+_WAITS = frozenset(("wait", "_wait_for_tstate_lock", "join", "select", "_worker", "_recv"))
+
+# These methods and properties tell nothing of the elements, and give no way to them.
+_WITHOUT_ELEMENTS = frozenset(
+    """
+    __len__ _base _is_zerotensor _version device dim dtype element_size grad grad_dtype grad_fn
+    is_conj is_contiguous is_cpu is_cuda is_floating_point is_inference is_leaf is_meta is_neg
+    is_nested is_quantized is_sparse itemsize layout nbytes ndim numel requires_grad requires_grad_
+    shape size storage_offset stride
+    """.split()  # noqa: SIM905
+)
+
+
+class Keeper(Protocol):
+    """Knows what a guarded tensor is waiting for."""
+
+    def reveal(self, tensor: torch.Tensor) -> None:
+        """Make the tensor's bytes right, and release it."""
+
+    def zero(self, tensor: torch.Tensor) -> bool:
+        """Make the tensor zeros without that work, and release it. False if that cannot be done."""
+
+
+_keepers: dict[int, Keeper] = {}
+
+
+def can_guard(tensor: torch.Tensor) -> bool:
+    """Not if its class has a say of its own in PyTorch's calls."""
+    kind = plain_type(tensor)
+    is_passive = kind is torch.Tensor or (
+        kind.__torch_function__ is nn.Parameter.__torch_function__
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+    return is_passive and _dispatch_keys() is not None
+
+
+def is_guarded(value: object) -> bool:
+    return hasattr(type(value), "_ebbtide_guards")
+
+
+def guard(tensor: torch.Tensor, keeper: Keeper, *, seal: bool) -> None:
+    """The keeper must release the tensor, or forget it when it dies. Repeating does no harm."""
+    _keepers[id(tensor)] = keeper
+    if not is_guarded(tensor):
+        tensor.__class__ = _guarded_class(type(tensor))
+    _set_dispatching(tensor, True)
+    if seal and not _another_thread_may_compute():
+        set_sealed(tensor, True)
+
+
+def release(tensor: torch.Tensor) -> None:
+    if is_guarded(tensor):
+        if tensor.is_cpu:
+            set_sealed(tensor, False)
+        _set_dispatching(tensor, False)
+        tensor.__class__ = type(tensor)._ebbtide_guards  # type: ignore[attr-defined]
+    forget(id(tensor))
+
+
+def forget(tensor_id: int) -> None:
+    _keepers.pop(tensor_id, None)
+
+
+def set_sealed(tensor: torch.Tensor, sealed: bool) -> None:
+    if not hasattr(_C, "_clear_storage_data_ptr_access_error_msg"):
+        return  # in this PyTorch a seal would be for good
+    if sealed:
+        _C._set_storage_data_ptr_access_error_msg(_C._storage_address(tensor), _SEALED)
+    else:
+        _C._clear_storage_data_ptr_access_error_msg(_C._storage_address(tensor))
+
+
+def _another_thread_may_compute() -> bool:
+    """An operator that it has just begun has passed the guard, and a seal would break it."""
+    if threading.active_count() == 1:
+        return False
+    for thread, frame in sys._current_frames().items():
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        is_waiting = package in sys.stdlib_module_names and frame.f_code.co_name in _WAITS
+        if thread != threading.get_ident() and not is_waiting:
+            return True
+    return False
+
+
+@functools.cache
+def _guarded_class(kind: type) -> Any:
+    stands_for = getattr(kind, "_ebbtide_stands_for", kind)
+    members: dict[str, Any] = {
+        "__slots__": (),
+        "__module__": kind.__module__,
+        # Copies are made with type(tensor)(...).
+        "__new__": lambda _, *args, **kwargs: stands_for(*args, **kwargs),
+        "__torch_function__": classmethod(_torch_function),
+        "__torch_dispatch__": classmethod(_torch_dispatch),
+        "detach": _detach,
+        "_ebbtide_guards": kind,
+        "_ebbtide_stands_for": stands_for,
+    }
+    guarded: Any = type(kind)(kind.__name__, (kind,), members)
+    if stands_for is torch.Tensor:  # or clipping would choose other kernels, which round otherwise
+        _foreach_supported_types.append(guarded)
+    return guarded
+
+
+@_disable_dynamo
+def _torch_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        name = getattr(func.__self__, "__name__", "")
+    if name in _WITHOUT_ELEMENTS:
+        with _C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+    if name == "zero_" and (keeper := _keepers.get(id(args[0]))) and keeper.zero(args[0]):
+        return args[0]
+    return _reveal_and_call(func, args, kwargs or {})
+
+
+@_disable_dynamo
+def _torch_dispatch(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    return _reveal_and_call(func, args, kwargs or {})
+
+
+def _reveal_and_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    _reveal_among((args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _reveal_among(values: object) -> None:
+    for value in tree_leaves(values):
+        if is_guarded(value) and (keeper := _keepers.get(id(value))):
+            keeper.reveal(value)
+        elif isinstance(value, list | tuple):  # a subclass, which PyTorch's parser looks into
+            _reveal_among(list(value))
+
+
+def _detach(tensor: torch.Tensor) -> torch.Tensor:
+    """`nn.Parameter(tensor)` takes a guarded one for a custom class, which `detach` must keep."""
+    _reveal_among(tensor)
+    detached = tensor.detach()
+    if sys._getframe(1).f_code is nn.Parameter.__new__.__code__ and type(tensor) is nn.Parameter:
+        return nn.Parameter(detached, requires_grad=False)
+    return detached
+
+
+def _set_dispatching(tensor: torch.Tensor, on: bool) -> None:
+    found = _dispatch_keys()
+    assert found is not None
+    offset, mask = found
+    keys = ctypes.c_uint64.from_address(_implementation(tensor) + offset)
+    keys.value = keys.value | mask if on else keys.value & ~mask
+
+
+def _implementation(tensor: torch.Tensor) -> int:
+    with _C.DisableTorchFunction():
+        return int(tensor._cdata)
+
+
+@functools.cache
+def _dispatch_keys() -> tuple[int, int] | None:
+    """Where a TensorImpl has its dispatch keys, and those that lead to `__torch_dispatch__`.
+
+    PyTorch sets them only when it makes a tensor. Their place is found by comparing a tensor that
+    has them with one that has not, and if that fails nothing is guarded.
+    """
+
+    class Dispatching(torch.Tensor):
+        __torch_dispatch__: Any = classmethod(lambda *_, **__: NotImplemented)
+
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+        plain = torch.empty(0, device="cpu")
+        pair = plain, torch.Tensor._make_subclass(Dispatching, plain)
+        wanted = [_C._dispatch_keys(tensor).raw_repr() for tensor in pair]
+    for offset in range(0, _SEARCHED_BYTES, 8):
+        words = [ctypes.c_uint64.from_address(_implementation(t) + offset).value for t in pair]
+        if words == wanted:
+            return offset, wanted[0] ^ wanted[1]
+    return None
