@@ -43,7 +43,7 @@ def from_megatron(
     that names its option.
 
     Args:
-        args: A list such as `sys.argv[1:]`, text from a shell script, or parsed arguments.
+        args: A list such as `sys.argv[1:]`, parsed arguments, or the text of one command.
         memory: The session's budget, for which Megatron has no option.
         stage: This process's pipeline stage. Needed if there are several.
         session_options: Other arguments of `Session`.
@@ -56,7 +56,7 @@ def _open(
 ) -> tuple[Session, Policy]:
     taken = {name: value for name, value in translation.session.items() if name not in own_options}
     overridden = [translation.origins[name] for name in translation.session if name not in taken]
-    if unused := [*overridden, *translation.unused]:
+    if unused := dict.fromkeys([*overridden, *translation.unused]):
         # First, so that no session stays open if the user has made warnings errors.
         warnings.warn(f"These have no effect in Ebbtide: {', '.join(unused)}", stacklevel=3)
     try:

@@ -1,125 +1,72 @@
-"""Finds the options in a list of arguments, or in text from a shell script. Nothing is run."""
+"""Finds the options in a list of arguments, or in the text of one command. Nothing is run."""
 
+import itertools
 import re
-from collections import deque
-from collections.abc import Iterable, Iterator
+import shlex
+from collections.abc import Iterable
 
-#: Stands among the words wherever a command, and so an option's values, end.
-END = "\n"
+# shlex takes quadratic time for a long word.
+_LONGEST_TEXT = 128 << 10
 
-_QUOTED = r""" "(?:[^"\\]|\\.)*" | '[^']*' """
-_TOKEN = re.compile(
-    rf"""  \#[^\n]* | `\#[^`]*`
-         | \\[^\S\n]*\n                     # with the blanks that a shell would not forgive
-         | (?P<mark> \d?[<>]+&?\d? | [;|&()] | \n(?!\s*\d) )
-         | (?P<word> (?: {_QUOTED} | \$\((?:[^()]|\([^()]*\))*\) | \\\S | [^\s"'\\;|&<>()] )+ )""",
-    re.VERBOSE | re.DOTALL,
-)
-_QUOTING = re.compile(rf"({_QUOTED}) | \\(.)", re.VERBOSE | re.DOTALL)
-_ASSIGNMENT = re.compile(r"(\w+)(\+?)=(.*)", re.DOTALL)
-_VARIABLE = re.compile(r"\$(?:(\w+|@|\*)|\{(\w+)(?:\[[@*]\])?\})")
-_OPTION = re.compile(r"--([^\W\d][^\s=]*)(?:=(.*))?", re.DOTALL)
-
-# What Windows, web pages and word processors do to a script.
-_REPAIRS = {
-    r"\r\n?": "\n",
-    "[\ufeff\u200b]": "",
-    "[\u201c\u201d]": '"',
-    "[\u2018\u2019]": "'",
-    r"(?<![^\s\"'(])-?[\u2013\u2014]-?(?=[a-z])": "--",
-}
+_OPTION = re.compile(r"--([a-zA-Z][\w.-]*)(?:=(.*))?", re.DOTALL)
+# One that shares its word with more, or whose dashes a word processor has replaced.
+_BURIED_OPTION = re.compile(r"(?:^|\W)(?:--|[\u2013\u2014])[a-z]")
+_VARIABLE = re.compile(r"\$[\w{(@*]")
+_SHELL_SYNTAX = re.compile(r"[();<>|&]+$|.*[$`]", re.DOTALL)
+_ADVICE = "Pass the arguments themselves: call from_megatron(sys.argv[1:], ...) in the program"
 
 
 def options_in(words: Iterable[str]) -> dict[str, list[str]]:
-    """The words after each option. As in argparse, the last of a name counts.
-
-    A variable may stand for more options, so it is entered like one, and can be named.
-    """
+    """The words after each option. As in argparse, the last of a name counts."""
     options: dict[str, list[str]] = {}
     values: list[str] = []
-    for word in words:
-        if word == END:
-            values = []
-        elif option := _OPTION.fullmatch(word):
+    for word in filter(None, words):
+        if option := _OPTION.fullmatch(word):
             values = [] if option[2] is None else [option[2]]
             options[f"--{option[1].replace('_', '-')}"] = values
-        elif _VARIABLE.fullmatch(word):
-            options[word] = []
-            values += [] if values else [word]
+        elif _VARIABLE.match(word):
+            raise _needs_a_shell(word)
+        elif _BURIED_OPTION.match(word):
+            raise _not_an_option(word)
         else:
             values.append(word)
     return options
 
 
-def words_in(script: str) -> list[str]:
-    """With the variables that the script itself sets expanded."""
-    for pattern, replacement in _REPAIRS.items():
-        script = re.sub(pattern, replacement, script)
-    variables = _Variables()
-    words = variables.expand(_tokens(script))
-    if not _has_options(words):
-        # Only the definitions were pasted, without the command that uses them.
-        words += [word for unused in variables.unused_lists() for word in (END, *unused)]
+def words_in(command: str) -> list[str]:
+    """Raises ValueError for text that only a shell could turn into arguments."""
+    if len(command) > _LONGEST_TEXT:
+        raise ValueError(f"the text has over 128 KiB, which is too much for a command. {_ADVICE}")
+    lines = [line.strip() for line in command.removeprefix("\ufeff").splitlines()]
+    lines = [line for line in lines if line and not line.startswith("#")]
+    for before, line in itertools.pairwise(lines):
+        if not (before.endswith("\\") or re.match(r"""["']?[-\d]""", line)):
+            raise _needs_a_shell(line, "starts a second command, which ")
+    words = _split("\n".join(line.removesuffix("\\") for line in lines))
+    for word in words:
+        if _SHELL_SYNTAX.match(word):
+            raise _needs_a_shell(word)
+        if _BURIED_OPTION.search(word) and not _OPTION.fullmatch(word):
+            raise _not_an_option(word)
     return words
 
 
-def _tokens(text: str) -> Iterator[str]:
-    for token in _TOKEN.finditer(text):
-        if token["mark"]:
-            yield token["mark"] if token["mark"] in "()" else END
-        elif token["word"]:
-            yield _QUOTING.sub(lambda part: part[2] or part[1][1:-1], token["word"])
+def _split(text: str) -> list[str]:
+    # Unlike a shell, shlex would start a comment in the middle of a word.
+    lexer = shlex.shlex(re.sub(r"(?<=[^\s\\])#", r"\\#", text), posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    try:
+        return list(lexer)
+    except ValueError as error:
+        raise ValueError(f"cannot split the text into words: {error}. {_ADVICE}") from None
 
 
-def _has_options(words: Iterable[str]) -> bool:
-    return any(map(_OPTION.fullmatch, words))
+def _needs_a_shell(part: str, reason: str = "") -> ValueError:
+    return ValueError(f"{part[:60]!r} {reason}needs a shell. {_ADVICE}")
 
 
-class _Variables:
-    """Each holds words: one value, or a list of options."""
-
-    def __init__(self) -> None:
-        self._words: dict[str, list[str]] = {}
-        self._used: set[str] = set()
-
-    def unused_lists(self) -> list[list[str]]:
-        unused = (words for name, words in self._words.items() if name not in self._used)
-        return list(filter(_has_options, unused))
-
-    def expand(self, tokens: Iterable[str]) -> list[str]:
-        words: list[str] = []
-        rest = deque(tokens)
-        while rest:
-            token = rest.popleft()
-            if assignment := _ASSIGNMENT.fullmatch(token):
-                name, appends, value = assignment.groups()
-                is_array = not value and rest and rest[0] == "("
-                self._assign(name, bool(appends), _array(rest) if is_array else _tokens(value))
-                words.append(END)
-            elif _VARIABLE.fullmatch(token):
-                words += self._value(token)
-            elif token in ("(", ")"):
-                words.append(END)
-            else:
-                words.append(_VARIABLE.sub(lambda use: " ".join(self._value(use[0])), token))
-        return words
-
-    def _value(self, use: str) -> list[str]:
-        name = use.strip("${}[@*]")
-        self._used.add(name)
-        return self._words.get(name, [use])
-
-    def _assign(self, name: str, appends: bool, tokens: Iterable[str]) -> None:
-        words = self.expand(tokens)
-        before = self._words.get(name)
-        if appends:
-            words = [*(before or ()), *words]
-        elif before not in (None, words) and not _has_options(words):
-            words = [f"${name}"]  # perhaps in two branches of an `if`: only a shell could tell
-        self._words[name] = words
-        self._used.discard(name)
-
-
-def _array(rest: deque[str]) -> Iterator[str]:
-    while rest and (token := rest.popleft()) != ")":
-        yield token
+def _not_an_option(word: str) -> ValueError:
+    return ValueError(
+        f"{word[:60]!r} is not one option: each is a word of its own, and starts with two plain "
+        f"hyphens. {_ADVICE}"
+    )

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from .._policy import Policy
-from .._sizes import parse_size
 from . import json_file
-from .translation import Translation, choice, count, truth
+from .translation import Translation, choice, count
 
 _OPTIMIZER = "zero_optimization.offload_optimizer"
 _PARAMETERS = "zero_optimization.offload_param"
@@ -19,34 +18,28 @@ _POLICIES: dict[str, dict[str, Any]] = {
     "cpu": {"optimizer_mode": "host"},
     "nvme": {"optimizer_mode": "host", "optimizer_offload": "all"},
 }
+_DEFAULT_QUEUE_DEPTH = 8
+#: MOST_THREADS of the disk queue
+_MOST_IO_THREADS = 1024
+
+#: Arguments of Session, each with its value and the key that it came from.
+_SessionOptions = dict[str, tuple[Any, str]]
 
 
 def translate(config: object) -> Translation:
     unread = dict(_settings(_contents(config)))
-    device = _device(unread, _OPTIMIZER, "zero_optimization.cpu_offload")
-    devices = {
-        _OPTIMIZER: device,
-        _PARAMETERS: _device(unread, _PARAMETERS, "zero_optimization.cpu_offload_param"),
-    }
-    if device == "none":
+    devices = {_OPTIMIZER: "none", _PARAMETERS: "none"}
+    if unread.get("zero_optimization.stage") != 0:  # which turns ZeRO off, with its offloading
+        devices[_OPTIMIZER] = _device(unread, _OPTIMIZER, "zero_optimization.cpu_offload")
+        devices[_PARAMETERS] = _device(unread, _PARAMETERS, "zero_optimization.cpu_offload_param")
+    if devices[_OPTIMIZER] == "none":
         # Either way the plan moves the state out where forward and backward need its room.
-        truth("compile.offload_opt_states", unread.pop("compile.offload_opt_states", False))
+        _switch(unread, "compile.offload_opt_states")
 
-    options: dict[str, Any] = {}
-    origins: dict[str, str] = {}
-    keys = [f"{section}.nvme_path" for section in devices if devices[section] == "nvme"]
-    if folders := {key: _folder(key, unread.pop(key)) for key in keys if key in unread}:
-        options["path"] = list(dict.fromkeys(folders.values()))
-        origins["path"] = " and ".join(folders)
-    for option, key, read in (
-        ("io_block_size", "aio.block_size", _block_bytes),
-        ("io_depth", "aio.queue_depth", _positive),
-        ("io_threads", "aio.intra_op_parallelism", _positive),
-        ("io_threads", "aio.thread_count", _positive),  # its former name
-    ):
-        if key in unread and option not in options:
-            options[option], origins[option] = read(key, unread.pop(key)), key
-    return Translation(Policy(**_POLICIES[device]), list(unread), options, origins)
+    found = _folders(unread, devices) | _block_size(unread) | _concurrency(unread)
+    options = {option: value for option, (value, _) in found.items()}
+    origins = {option: key for option, (_, key) in found.items()}
+    return Translation(Policy(**_POLICIES[devices[_OPTIMIZER]]), list(unread), options, origins)
 
 
 def _contents(config: object) -> Mapping[str, Any]:
@@ -64,7 +57,7 @@ def _settings(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
     """What is set, by its dotted name. A section in which we read nothing is one setting."""
     for key, value in section.items():
         name = f"{prefix}{key}"
-        if value is None or (isinstance(value, str) and value.strip().lower() in ("auto", "")):
+        if value is None or (isinstance(value, str) and value == "auto"):
             continue
         if name not in _SECTIONS or (name == "zero_optimization" and isinstance(value, bool)):
             yield name, value
@@ -78,21 +71,50 @@ def _device(unread: dict[str, Any], section: str, former_switch: str) -> str:
     key = f"{section}.device"
     if key in unread:
         return choice(key, unread.pop(key), _POLICIES)
-    return "cpu" if truth(former_switch, unread.pop(former_switch, False)) else "none"
+    return "cpu" if _switch(unread, former_switch) else "none"
+
+
+def _switch(unread: dict[str, Any], key: str) -> bool:
+    value = unread.pop(key, False)
+    if not isinstance(value, bool):
+        raise ValueError(f"{key} must be true or false; it is {value!r}")
+    return value
+
+
+def _folders(unread: dict[str, Any], devices: dict[str, str]) -> _SessionOptions:
+    keys = [f"{section}.nvme_path" for section in devices if devices[section] == "nvme"]
+    folders = {key: _folder(key, unread.pop(key)) for key in keys if key in unread}
+    if not folders:
+        return {}
+    return {"path": (list(dict.fromkeys(folders.values())), " and ".join(folders))}
 
 
 def _folder(key: str, value: object) -> str:
-    if not isinstance(value, str | os.PathLike):
+    if not isinstance(value, str | os.PathLike) or not value:
         raise ValueError(f"{key} must be the name of a folder; it is {value!r}")
-    return str(Path(os.fspath(value).strip()))
+    return str(Path(value))
 
 
-def _positive(key: str, value: object) -> int:
-    return count(key, value, least=1)
-
-
-def _block_bytes(key: str, value: object) -> int:
+def _block_size(unread: dict[str, Any]) -> _SessionOptions:
     """In whole pages, which 1e6 is not."""
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
-        raise ValueError(f"{key} must be a number of bytes; it is {value!r}")
-    return max(parse_size(value, name=key) // mmap.PAGESIZE, 1) * mmap.PAGESIZE
+    key = "aio.block_size"
+    if key not in unread:
+        return {}
+    pages = max(count(key, unread.pop(key), least=1) // mmap.PAGESIZE, 1)
+    return {"io_block_size": (pages * mmap.PAGESIZE, key)}
+
+
+def _concurrency(unread: dict[str, Any]) -> _SessionOptions:
+    """Each of DeepSpeed's threads keeps a queue of transfers in flight, and each of ours one."""
+    depth_key, threads_key = "aio.queue_depth", "aio.intra_op_parallelism"
+    if threads_key not in unread:
+        threads_key = "aio.thread_count"  # its former name
+    given = [key for key in (depth_key, threads_key) if key in unread]
+    if not given:
+        return {}
+    depth = count(depth_key, unread.pop(depth_key, _DEFAULT_QUEUE_DEPTH), least=1)
+    in_flight = depth * count(threads_key, unread.pop(threads_key, 1), least=1)
+    return {
+        "io_depth": (in_flight, given[0]),
+        "io_threads": (min(in_flight, _MOST_IO_THREADS), given[-1]),
+    }

@@ -1,70 +1,43 @@
-"""JSON as people save it.
+"""Reads a file of settings with hjson, as DeepSpeed does."""
 
-What JSON lacks is rewritten in place and the standard parser does the rest, so that its lines and
-columns are the file's. The lenient parsers would read a mistyped value as an unquoted string.
-"""
-
-import json
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
-_STRING = r'"(?:[^"\\\n]|\\.)*"'
-_NOT_JSON = re.compile(
-    rf"""(?P<string>{_STRING})
-       | (?P<quoted>'[^'"\\\n]*')
-       | (?P<blank>(?://|\#|```)[^\n]* | /\*[\s\S]*?\*/ | [\s\ufeff\u200b\x1a\0])
-       | (?P<word>\w+)""",
-    re.VERBOSE,
-)
-_TRAILING_COMMA = re.compile(rf"({_STRING}|[\[{{]\s*,)|,(?=\s*[\]}}])")
-_KEY = re.compile(rf"({_STRING})\s*:")
-_LITERALS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+_LARGEST_BYTES = 1 << 20
+
+# hjson takes whatever it does not know for text without quotes: a key up to its colon, and a value
+# up to the end of its line. Either would hide settings.
+_MISREAD_KEY = re.compile(r"""["'\u2018-\u201f\x00-\x1f\ufeff\u200b]""")
+_MISREAD_VALUE = re.compile(r"""[^,]*,\s*["']\w+["']\s*:""")
 
 
 def read(path: Path) -> Any:
-    """Raises ValueError with the line, the column and the nearest key."""
-    text = _NOT_JSON.sub(_as_json, _decode(path))
-    text = _TRAILING_COMMA.sub(lambda match: match[1] or " ", text)
-    if not text.strip():
-        raise ValueError(f"'{path}' is empty")
+    """Raises ValueError with the file's name and the cause."""
+    import hjson  # here, so that the rest of the package runs where nothing can be installed
+
+    with path.open("rb") as file:
+        data = file.read(_LARGEST_BYTES + 1)
+    if len(data) > _LARGEST_BYTES:
+        raise ValueError(f"'{path}' has over 1 MiB, which is too much for a file of settings")
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        keys = [key[1] for key in _KEY.finditer(text) if key.start() <= error.pos]
-        near = f", near {keys[-1]}" if keys else ""
-        raise ValueError(
-            f"'{path}' is not JSON at line {error.lineno}, column {error.colno}{near}: {error.msg}"
-        ) from None
-    except (RecursionError, ValueError) as error:
-        raise ValueError(f"cannot read '{path}': {error}") from None
+        if not (text := data.decode("utf-8-sig")).strip():
+            raise ValueError("it is empty")
+        return hjson.loads(text, object_pairs_hook=_checked)
+    except IndexError:
+        cause = "it ends inside a comment or a string"
+    except (OverflowError, RecursionError, ValueError) as error:
+        cause = str(error)
+    raise ValueError(f"cannot read '{path}' as JSON in UTF-8: {cause}")
 
 
-def _decode(path: Path) -> str:
-    data = path.read_bytes()
-    encoding = json.detect_encoding(data)
-    try:
-        # Comments may be in any legacy encoding, and a folder's name keeps its bytes.
-        text = data.decode(encoding, "surrogateescape")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"'{path}' is not {encoding} text at byte {error.start}") from None
-    return re.sub(r"\r\n?", "\n", text)
-
-
-def _as_json(match: re.Match[str]) -> str:
-    """Of the same length."""
-    text = match[0]
-    if match["blank"]:
-        return re.sub(".", " ", text)
-    if match["quoted"]:
-        return f'"{text[1:-1]}"'
-    return _LITERALS.get(text.lower(), text)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    merged = dict(pairs)
-    for key, times in Counter(key for key, _ in pairs).items():
-        if times > 1 and any(value != merged[key] for name, value in pairs if name == key):
-            raise ValueError(f'"{key}" is given {times} times, with different values')
-    return merged
+def _checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    section: dict[str, Any] = {}
+    for key, value in pairs:
+        if _MISREAD_KEY.search(key):
+            raise ValueError(f"the key {key[:60]!r} needs straight quotes, and only blanks around")
+        if isinstance(value, str) and _MISREAD_VALUE.match(value):
+            raise ValueError(f'the value of "{key}" is not JSON: {value[:60]}')
+        if section.setdefault(key, value) != value:
+            raise ValueError(f'"{key}" is given twice, with different values')
+    return section

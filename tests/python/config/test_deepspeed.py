@@ -38,8 +38,8 @@ def test_a_real_file():
     assert translation.session == {
         "path": ["/var/tmp"],
         "io_block_size": 1 << 20,
-        "io_depth": 16,
-        "io_threads": 2,
+        "io_depth": 32,
+        "io_threads": 32,
     }
     assert translation.unused == [
         "gradient_clipping",
@@ -57,7 +57,7 @@ def test_a_real_file():
     [
         ({}, {}, {}, []),
         (zero(offload_optimizer={"device": "none"}, offload_param=None), {}, {}, []),
-        (zero(offload_optimizer={"device": "Auto", "nvme_path": "auto"}), {}, {}, []),
+        (zero(offload_optimizer={"device": "auto", "nvme_path": "auto"}), {}, {}, []),
         (zero(cpu_offload=True), {"optimizer_mode": "host"}, {}, []),
         ({"zero_optimization": True}, {}, {}, ["zero_optimization"]),
         ({"compile": {"offload_opt_states": True}}, {"optimizer_mode": "planned"}, {}, []),
@@ -81,7 +81,15 @@ def test_a_real_file():
             )
             for second, folders in [("/a/", ["/a"]), ("/b", ["/a", "/b"])]
         ),
-        ({"aio": {"thread_count": 3}}, {}, {"io_threads": 3}, []),
+        (
+            zero(stage=0, offload_optimizer={"device": "nvme"}),
+            {},
+            {},
+            ["zero_optimization.stage", "zero_optimization.offload_optimizer.device"],
+        ),
+        ({"aio": {"thread_count": 3}}, {}, {"io_depth": 24, "io_threads": 24}, []),
+        ({"aio": {"queue_depth": 8, "thread_count": 1}}, {}, {"io_depth": 8, "io_threads": 8}, []),
+        ({"aio": {"queue_depth": 2048}}, {}, {"io_depth": 2048, "io_threads": 1024}, []),
         ({"aio": {"block_size": 1e9}}, {}, {"io_block_size": pytest.approx(1e9, rel=1e-4)}, []),
     ],
 )
@@ -92,17 +100,14 @@ def test_each_setting(config, policy, session, unused):
 
 
 AS_SAVED = {
-    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")},
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "one line": json.dumps(json.loads(CLEAN)),
     "crlf": CLEAN.replace("\n", " // a remark\r\n"),
     "cr": CLEAN.replace("\n", " # a remark\r"),
-    "legacy comment": ("// 优化器 é\n" + CLEAN).encode("gbk"),
     "block comment": CLEAN.replace('"stage"', '/* "stage": 2,\n it\'s // gone */ "stage"'),
     "trailing commas": CLEAN.replace("true}", "true,}").replace("false}", "false}, // last"),
-    "letter case": CLEAN.replace('"nvme"', '" NVMe"').replace("auto", "AUTO").replace("cpu", "CPU"),
-    "python": repr(json.loads(CLEAN) | {"optimizer": None}),
-    "numbers": CLEAN.replace("1048576", "1.048576E6").replace("16,", "16.0,").replace("2,", '"2",'),
-    "pasted": CLEAN.replace(" ", "\N{NO-BREAK SPACE}") + "\x1a",
-    "fenced": f"```json\n{CLEAN}```",
+    "single quotes": CLEAN.replace('"', "'"),
+    "numbers": CLEAN.replace("1048576", "1.048576E6").replace("16,", "16.0,"),
     "repeated": CLEAN.replace('"stage": 3,', '"stage": 3, "stage": 3,'),
 }
 
@@ -116,27 +121,49 @@ def test_files_as_people_save_them(contents, saved):
     ("old", "new", "message"),
     [
         ('"nvme"', '"ssd"', "offload_optimizer.device must be one of none, cpu, nvme; it is 'ssd'"),
-        ('"nvme"', "nvme", 'line 7, column 37, near "device"'),
-        ('"stage": 3,', '"stage": 3', 'line 7, column 5, near "offload_optimizer"'),
-        ('"stage": 3,', '"stage": 3, "stage": 2,', '"stage" is given 2 times'),
-        ('"/var/tmp"', r'"D:\swap"', 'near "nvme_path"'),
+        ('"nvme"', "nvme", 'the value of "device" is not JSON'),
+        ('"queue_depth": 16', '"queue_depth": "16"', "aio.queue_depth must be a whole number"),
+        ('"stage": 3', '"cpu_offload": "no", "offload_optimizer": null}, "a": {"b": 1', "true or"),
+        ('"stage": 3,', '"stage": 3, "a": True, "cpu_offload": true,', 'value of "a" is not JSON'),
+        ('"stage": 3,', '"stage" 3,', "line 6 column 13"),
+        ('"stage": 3,', '"stage": 3, "stage": 2,', '"stage" is given twice'),
+        ('"aio"', "\u201caio\u201d", "needs straight quotes"),
+        ('  "aio"', '\N{NO-BREAK SPACE}"aio"', "needs straight quotes"),
+        ('"/var/tmp"', r'"D:\swap"', "line 7"),
         ('"/var/tmp"', "4", "offload_optimizer.nvme_path must be the name of a folder"),
         ('"queue_depth": 16', '"queue_depth": 1.5', "aio.queue_depth must be a whole number"),
         ('"queue_depth": 16', '"queue_depth": true', "aio.queue_depth must be a whole number"),
         ('"queue_depth": 16', '"queue_depth": 0', "aio.queue_depth must be a whole number"),
-        ("1048576", '"1,048,576"', "aio.block_size='1,048,576' is ambiguous"),
-        ("1048576", "NaN", "aio.block_size=nan is not finite"),
+        ("1048576", '"1M"', "aio.block_size must be a whole number"),
+        ("1048576", "1e999", "cannot read"),
         ('{"device": "cpu", "buffer_size": 1e8}', '"cpu"', "offload_param must be an object"),
         (CLEAN, "[]", "must hold one JSON object"),
-        (CLEAN, "{,}", "not JSON at line 1"),
+        (CLEAN, "{,}", "line 1"),
         (CLEAN, "", "is empty"),
         (CLEAN, "[" * 100_000, "cannot read"),
+        (CLEAN, "{" + "/* " * 60_000, "ends inside a comment"),
+        (CLEAN, CLEAN + " " * (1 << 20), "over 1 MiB"),
     ],
     ids=lambda text: text[:20],
 )
 def test_a_mistake_is_named(old, new, message, saved):
     with pytest.raises(ValueError, match=re.escape(message)):
         deepspeed.translate(saved(CLEAN.replace(old, new)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "gbk"])
+def test_another_encoding_is_refused(encoding, saved):
+    with pytest.raises(ValueError, match="as JSON in UTF-8"):
+        deepspeed.translate(saved(f"{CLEAN}// 优化器".encode(encoding)))
+
+
+def test_only_a_file_needs_hjson(run_script):
+    run_script("""
+        import sys
+        sys.modules["hjson"] = None
+        import ebbtide
+        ebbtide.from_deepspeed({}, "100%")[0].close()
+    """)
 
 
 def test_the_session_and_the_policy_train_and_one_warning_names_the_rest(disk_folder):
@@ -171,15 +198,16 @@ def test_a_failure_names_its_key_and_leaves_no_session(config, error, message):
 
 
 SYNTAX = st.text("\"'\\/*#,:{}[] \nTrue\ufeffé", max_size=8)
+NAMES = st.text("a_/*#,: é", max_size=4)
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | SYNTAX,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(SYNTAX, inner, max_size=3),
+    st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | SYNTAX,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3),
     max_leaves=8,
 )
 
 
 @seeded
-@given(value=VALUES, remark=SYNTAX, encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+@given(value=VALUES, remark=SYNTAX, encoding=st.sampled_from(["utf-8", "utf-8-sig"]))
 def test_remarks_and_commas_never_change_a_value(value, remark, encoding, saved):
     text = json.dumps({"key": value}, indent=1, ensure_ascii=False)
     text = re.sub(r"(?<![,\[{])\n", ",\n", text)
