@@ -1,12 +1,10 @@
 """Placement by hand."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from ._compiled import is_compiled
 from ._layers import Rule, Swap, find_layers, find_mlp, named_in
@@ -241,16 +239,3 @@ def _to_recompute(policy: Policy, layer: nn.Module) -> list[nn.Module]:
             "to recompute with recompute_modules"
         )
     return [mlp]
-
-
-def _recomputed_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    forward = functools.partial(type(module).forward, module, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False)
-
-
-def set_recomputing(module: nn.Module, on: bool) -> None:
-    if on:
-        # A partial, unlike a closure, follows its module through deepcopy and pickle.
-        module.forward = functools.partial(_recomputed_forward, module)
-    elif getattr(module.forward, "func", None) is _recomputed_forward:
-        del module.forward

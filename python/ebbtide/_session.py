@@ -5,7 +5,6 @@ import functools
 import os
 import sys
 import warnings
-import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
@@ -18,8 +17,9 @@ from ._errors import Error
 from ._folders import swap_folders
 from ._host import HostTier
 from ._picture import write_picture
-from ._policy import PLANNED, Policy, Size, place, set_recomputing
+from ._policy import PLANNED, Policy, Size, place
 from ._ranks import is_dtensor, local
+from ._recompute import Recomputer
 from ._report import Report
 from ._sizes import check_count, parse_size
 from ._tensors import Activity, Role
@@ -97,7 +97,8 @@ class Session:
         except BaseException:
             _native.close_session()
             raise
-        self._recomputed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._recomputer = Recomputer()
+        self._tracker.hooks.callback(self._recomputer.remove)
         self._final_report: Report | None = None
         Session._latest = self
 
@@ -156,9 +157,9 @@ class Session:
         placement = place(policy or Policy(), chunks)
         for module in (module for chunk in chunks for module in chunk.modules()):
             self._tracker.rules.pop(module, None)
-            set_recomputing(module, module in placement.recomputed)
         self._tracker.rules.update(placement.rules)
-        self._recomputed.update(placement.recomputed)
+        for chunk in chunks:
+            self._recomputer.choose(chunk, placement.recomputed)
         for moe_layer, level in placement.moe_levels.items():
             moe_layer.memory_level = level
         if policy is not None:
@@ -207,8 +208,6 @@ class Session:
             _recovery.close_and_catch_up(self._tier.close, self._tracker.pending)
 
     def _let_go(self) -> None:
-        for module in self._recomputed:
-            set_recomputing(module, False)
         self._final_report = self.report()
         Session._latest = None
         _detach()

@@ -87,6 +87,11 @@ def storage_address(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def storage_id(tensor: torch.Tensor) -> int:
+    """Unlike an address, it stays when the bytes leave a device."""
+    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+
+
 def byte_range(tensor: torch.Tensor) -> ByteRange:
     """From a tensor's first element to its last."""
     count = tensor.numel()
