@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from .. import _native
+from .._errors import Error
 from .._gradients import in_backward
+from . import _replicas
+from ._activation import repeatable
 from ._balance import balance_loss, update_expert_bias, z_loss
 from ._checks import check_matrix
 from ._collectives import check_group, summed
 from ._experts import Experts
 from ._handoff import Activation
-from ._local_experts import LocalExperts
+from ._local_experts import LocalExperts, Seating
 from ._migration import migrate
 from ._placement import ExpertPlacer
 from ._routing import Routing, route_by
@@ -45,13 +48,18 @@ def _gate(activation: Activation, product: Tensor) -> Tensor:
     return activation(gate) * up
 
 
+def _check_not_moved(experts: LocalExperts, seating: Seating, _: object) -> None:
+    if experts.seating.experts != seating.experts:
+        raise Error("experts have migrated between this forward and its backward")
+
+
 class MoELayer(nn.Module):
     """A router, its experts and perhaps a shared expert. Maps [..., H] to [..., H].
 
     Args:
         ffn_hidden_size: The width F of each expert.
         gated: Experts compute `activation(gate) * up`, as SwiGLU does.
-        activation: Runs again in backward, so it must not be random.
+        activation: Runs again in backward, so a random one is refused.
         shared_ffn_hidden_size: The width of an expert that every token passes through.
         memory_level: 0 keeps the first matrix product for backward; 1 recomputes that too.
         use_expert_bias: Keep a bias for the sigmoid, which `update_expert_bias` moves.
@@ -97,6 +105,7 @@ class MoELayer(nn.Module):
         self.z_loss_coefficient = z_loss_coefficient
         self.aux_loss_scale: float | Tensor = 1.0
         self.tracker, self.layer_index = tracker, layer_index
+        self._probed: tuple[object, Activation] | None = None
         # Not a buffer: DistributedDataParallel would overwrite it with that of rank 0.
         self._counts: Tensor | None = None
 
@@ -131,25 +140,41 @@ class MoELayer(nn.Module):
         if isinstance(self.experts, LocalExperts):
             self.experts.check_usable()
             seating = self.experts.seating
+            _replicas.check_mesh_at_steps(self.experts, self.router)
+        _replicas.note_ddp(self.router)
         logits = self.router(tokens)
         routing = route_by(self._rules, logits, self.expert_bias, torch.float32)
         if self.training:
             routing = self._add_losses(logits, routing)
             if not in_backward():  # where a checkpoint repeats a forward that has been counted
                 self._counts = routing.counts + self._take_own_counts().to(tokens.device)
+        activation = self._repeatable_activation(tokens)
         call = StagedCall(
             tokens,
             routing,
-            functools.partial(_gate, self.activation) if self._gated else self.activation,
+            functools.partial(_gate, activation) if self._gated else activation,
             has_shared_expert=self.shared_expert is not None,
             keeps_product=self.memory_level == 0,
             seating=seating,
             experts_learn=any(weight.requires_grad for weight in self.experts.parameters()),
+            fingerprint=_replicas.fingerprint(self.router) if seating else 0,
         )
         self.experts(call)
         if self.shared_expert is not None:
             self.shared_expert(call)
-        return call.combine().view(hidden_states.shape)
+        output = call.combine()
+        if seating and output.grad_fn:
+            check = functools.partial(_check_not_moved, self._spread_experts(), seating)
+            output.grad_fn.register_prehook(check)
+        return output.view(hidden_states.shape)
+
+    def _repeatable_activation(self, tokens: Tensor) -> Activation:
+        if not torch.is_grad_enabled():
+            return self.activation
+        key = self.activation, self.training
+        if self._probed is None or self._probed[0] != key:
+            self._probed = key, repeatable(self.activation, len(self.experts.weight2[0]), tokens)
+        return self._probed[1]
 
     def take_counts(self, *, process_group: "ProcessGroup | None" = None) -> Tensor:
         """The tokens routed to each expert in training since the last call, before any drop.
@@ -168,11 +193,15 @@ class MoELayer(nn.Module):
         process_group: "ProcessGroup | None" = None,
     ) -> None:
         """Once per step, move the bias to even out `counts`, by default `take_counts()`. Either
-        are summed over `process_group`."""
+        are summed over `process_group`. With neither, the counts are those of all ranks that DDP,
+        FSDP2 or expert parallelism has given this layer."""
         if self.expert_bias is None:
             raise ValueError("this layer has no bias: build it with use_expert_bias=True")
         if counts is None:
-            counts, process_group = self.take_counts(process_group=process_group), None
+            counts = self.take_counts(process_group=process_group)
+            if process_group is None and not isinstance(self.experts, LocalExperts):
+                counts = functools.reduce(summed, _replicas.groups(self.router), counts)
+            process_group = None
         update_expert_bias(self.expert_bias, counts, rate=rate, process_group=process_group)
 
     @property

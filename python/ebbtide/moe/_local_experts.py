@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import _ranks
 from .._errors import Error
+from . import _total_norm
 from ._experts import Experts
 from ._placement import ExpertPlacer
 
@@ -91,6 +92,12 @@ class LocalExperts(Experts):
                 "rank's: call ebbtide.moe.exclude_experts_from_ddp(model) before wrapping it"
             )
         self._check_same_ranks("DistributedDataParallel", ddp.process_group.size())
+        if ddp.find_unused_parameters and ddp.process_group is self.seating.group:
+            raise Error(
+                "with find_unused_parameters, the ranks may start DistributedDataParallel's "
+                "transfers and the experts' in different orders: give the layer an "
+                "expert_parallel_group of its own, from torch.distributed.new_group()"
+            )
 
     def _check_same_ranks(self, wrapper: str, rank_count: int) -> None:
         if rank_count != self.seating.group.size():
@@ -120,6 +127,7 @@ class LocalExperts(Experts):
         self.placer.steps = state["steps"]
 
     def _mark_split(self) -> None:
+        _total_norm.cover(self)
         for parameter in self.parameters():
             _ranks.mark_split(parameter, self.seating.group)
 

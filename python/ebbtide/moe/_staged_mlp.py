@@ -30,6 +30,15 @@ if TYPE_CHECKING:
     from ._local_experts import Seating
 
 
+_SETTINGS = (
+    "gradient mode",
+    "type of the input",
+    "placement of the experts",
+    "weights that they share. Start them from one seed, average their gradients, and scale, clip "
+    "or skip a step alike on all: a norm of your own, or a GradScaler, sees only the local experts",
+)
+
+
 def _without_autocast(tensor: Tensor) -> torch.autocast:
     return torch.autocast(tensor.device.type, enabled=False)
 
@@ -189,18 +198,17 @@ def _spans(sizes: Sequence[int]) -> list[slice]:
 
 
 def _agree(
-    seating: "Seating", routing: Routing, tokens: Tensor, experts_learn: bool
+    seating: "Seating", routing: Routing, tokens: Tensor, experts_learn: bool, fingerprint: int
 ) -> tuple[Tensor, list[bool]]:
     """The rows by sender, stage and receiver; and whether any rank needs a gradient for its tokens,
     its routing weights and its experts. All take part in what one of them needs."""
     recording = torch.is_grad_enabled()
     needs = [tokens.requires_grad, routing.weights.requires_grad, experts_learn]
-    settings = [recording, DTYPE_CODES[tokens.dtype], hash(seating.experts)]
+    settings = [recording, DTYPE_CODES[tokens.dtype], hash(seating.experts), fingerprint]
     facts = routing.rows_per_expert.new_tensor([*settings, *(recording and n for n in needs)])
     table = torch.stack(gather(torch.cat([facts, routing.rows_per_expert]), seating.group)).cpu()
     all_settings, all_needs, rows = table.tensor_split([len(settings), len(facts)], dim=1)
-    names = "gradient mode", "type of the input", "placement of the experts"
-    for name, values in zip(names, all_settings.T, strict=True):
+    for name, values in zip(_SETTINGS, all_settings.T, strict=True):
         if (values != values[0]).any():
             raise Error(f"the ranks of an MoELayer differ in the {name}")
     return rows.unflatten(1, (-1, len(table))), all_needs.any(0).tolist()
@@ -210,7 +218,8 @@ class StagedCall:
     """The forward of one call: dispatches when made, then `run_expert` for each, then `combine`.
 
     `routing` has float32 weights. A shared expert runs after all of the routed ones.
-    With a `seating`, the routed experts are those of this rank.
+    With a `seating`, the routed experts are those of this rank, and all ranks must give the same
+    `fingerprint` of their shared weights.
     """
 
     def __init__(
@@ -223,6 +232,7 @@ class StagedCall:
         keeps_product: bool,
         seating: "Seating | None",
         experts_learn: bool,
+        fingerprint: int,
     ) -> None:
         weights, shared_size = routing.weights, [len(tokens)] * has_shared_expert
         if seating is None:
@@ -232,7 +242,7 @@ class StagedCall:
         else:
             by_stage = zip(*seating.experts, strict=True)
             routing = _in_order(routing, [expert for stage in by_stage for expert in stage])
-            rows, needs = _agree(seating, routing, tokens, experts_learn)
+            rows, needs = _agree(seating, routing, tokens, experts_learn, fingerprint)
             rank = seating.group.rank()
             self._handoff = AllToAllHandoff(
                 activate,

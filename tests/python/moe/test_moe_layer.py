@@ -265,3 +265,17 @@ def test_wrong_uses_are_named():
         layer.experts.load_grouped(torch.zeros(6, 13, 14), torch.zeros(6, 13, 7))
     with pytest.raises(NotImplementedError, match="second derivative"):
         torch.autograd.grad(layer(random_input()).sum(), layer.router.weight, create_graph=True)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_activation_may_work_in_place_but_not_at_random(gated):
+    def gradients(activation):
+        torch.manual_seed(0)
+        layer = moe.MoELayer(8, 5, 4, 2, gated=gated, activation=activation)
+        layer(torch.randn(9, 8)).square().sum().backward()
+        return [weight.grad for weight in layer.parameters()]
+
+    in_place, plain = (gradients(torch.nn.SiLU(inplace)) for inplace in (True, False))
+    assert all(map(torch.equal, in_place, plain))
+    with pytest.raises(ValueError, match="is random"):
+        gradients(torch.nn.Dropout(0.01))

@@ -1,5 +1,6 @@
 """Experts that are spread over two ranks, against one layer that holds them all."""
 
+import contextlib
 import copy
 import sys
 import types
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from ebbtide import moe
 from ebbtide.moe import _staged_mlp, megatron, mindspeed
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_, get_total_norm
 from torch.utils.checkpoint import checkpoint
 
 WIDTH, EXPERTS = 8, 6
@@ -178,6 +180,64 @@ def test_ddp_gives_every_parameter_the_mean_gradient():
     torch.testing.assert_close(*norms)
 
 
+def with_ddp(layer, **options):
+    moe.exclude_experts_from_ddp(layer)
+    return DistributedDataParallel(layer, **options)
+
+
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, {"foreach": False}, {"norm_type": "inf"}, {"norm_type": 0}], ids=str
+)
+@ranks.case
+def test_stock_clipping_covers_the_experts_of_all_ranks(options, paged):
+    whole, spread = layers(shared_ffn_hidden_size=3)
+    spread.migrate_experts(None, [1, 0, 0, 1, 0, 1])
+    model = with_ddp(spread)
+    with ebbtide.Session("4GiB") if paged else contextlib.nullcontext() as session:
+        if paged:
+            session.attach(model)
+        model(batches()[dist.get_rank()]).square().sum().backward()
+        for ours, theirs, _ in pairs(spread, whole):
+            theirs.grad = ours.grad.clone()
+        for weight in whole.experts.parameters():
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            dist.all_reduce(weight.grad)
+        for measure in (
+            lambda layer: get_total_norm(layer.parameters(), **options),
+            lambda layer: get_total_norm([w.grad for w in layer.parameters()], **options),
+            lambda layer: clip_grad_norm_(layer.parameters(), 0.01, **options),
+        ):
+            assert measure(spread) == measure(whole)
+        for ours, theirs, _ in pairs(spread, whole):
+            assert torch.equal(ours.grad, theirs.grad)
+
+
+@ranks.case
+def test_one_expert_matrix_has_its_own_norm_and_a_few_have_none():
+    _, spread = layers()
+    spread(batches()[dist.get_rank()]).sum().backward()
+    first, second, _ = spread.experts.weight1
+    if dist.get_rank() == 0:
+        assert get_total_norm([first.grad]) == first.grad.norm()
+        with pytest.raises(ebbtide.Error, match="some of this rank's experts"):
+            clip_grad_norm_([first, second], 1)
+
+
+@pytest.mark.parametrize("frozen_router", [False, True])
+@ranks.case
+def test_ranks_that_drift_apart_are_stopped(frozen_router):
+    _, spread = layers(shared_ffn_hidden_size=3)
+    spread.router.requires_grad_(not frozen_router)
+    model, batch = with_ddp(spread), batches()[dist.get_rank()]
+    model(batch).square().sum().backward()
+    gradients = [weight.grad for weight in model.parameters() if weight.requires_grad]
+    local_norm = sum(gradient.square().sum() for gradient in gradients).sqrt()
+    torch.optim.SGD(model.parameters(), lr=0.1 / local_norm.item()).step()
+    with pytest.raises(ebbtide.Error, match="differ in the weights that they share"):
+        model(batch)
+
+
 @ranks.case
 def test_fsdp_may_shard_all_but_the_experts():
     from torch.distributed.device_mesh import init_device_mesh
@@ -194,6 +254,18 @@ def test_fsdp_may_shard_all_but_the_experts():
     spread(inputs[dist.get_rank()]).square().sum().backward()
     for ours, theirs, is_expert in pairs(spread, whole):
         torch.testing.assert_close(ours.grad if is_expert else ours.grad.full_tensor(), theirs.grad)
+
+
+@ranks.case
+def test_a_step_refuses_copies_of_an_expert_under_fsdp():
+    from torch.distributed.fsdp import fully_shard
+
+    model = moe.MoELayer(WIDTH, 5, EXPERTS, 2, expert_parallel_group=dist.new_subgroups(1)[0])
+    mesh = dist.init_device_mesh("cpu", (2,))
+    fully_shard(model, mesh=mesh, ignored_params=set(model.experts.parameters()))
+    model(batches()[0]).sum().backward()
+    with pytest.raises(ebbtide.Error, match="has 1 ranks, and FSDP 2"):
+        torch.optim.SGD(model.parameters()).step()
 
 
 @pytest.mark.parametrize("wrapper", ["FSDP", "DistributedDataParallel"])
@@ -220,6 +292,12 @@ def test_what_would_train_wrongly_is_refused():
     _, spread = layers()
     with pytest.raises(ebbtide.Error, match="gradient mode"), torch.set_grad_enabled(rank == 0):
         spread(batch)
+    output = checkpoint(spread, batch, use_reentrant=False)
+    spread.migrate_experts(None, [1, 1, 1, 0, 0, 0])
+    with pytest.raises(ebbtide.Error, match="migrated between this forward and its backward"):
+        output.sum().backward()
+    with pytest.raises(ebbtide.Error, match="expert_parallel_group of its own"):
+        with_ddp(copy.deepcopy(spread), find_unused_parameters=True)(batch)
     with pytest.raises(ebbtide.Error, match="exclude_experts_from_ddp"):
         DistributedDataParallel(spread)(batch)
 
@@ -250,12 +328,19 @@ def test_new_random_weights_are_those_of_one_layer():
 
 @ranks.case
 def test_the_bias_follows_the_counts_of_all_ranks():
+    from torch.distributed.fsdp import fully_shard
+
     whole, spread = layers(score_function="sigmoid", use_expert_bias=True)
-    replica, inputs = copy.deepcopy(whole), batches()
+    (replica, wrapped, sharded), inputs = (copy.deepcopy(whole) for _ in range(3)), batches()
     whole(torch.cat(inputs))
     whole.update_expert_bias()
-    for layer, group in (spread, None), (replica, dist.group.WORLD):
-        layer(inputs[dist.get_rank()])
+    for layer, model, group in (
+        (spread, spread, None),
+        (replica, replica, dist.group.WORLD),
+        (wrapped, DistributedDataParallel(wrapped), None),
+        (sharded, fully_shard(sharded, mesh=dist.init_device_mesh("cpu", (2,))), None),
+    ):
+        model(inputs[dist.get_rank()]).sum().backward()
         layer.update_expert_bias(process_group=group)
         assert torch.equal(layer.expert_bias, whole.expert_bias)
 
