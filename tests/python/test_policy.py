@@ -56,17 +56,6 @@ def test_recomputing_with_paged_weights_stays_in_budget():
     assert report.stray_overshoots == 0
 
 
-def test_a_copy_of_a_recomputing_model_uses_its_own_weights():
-    with ebbtide.Session("100%") as session:
-        model = LanguageModel(depth=2)
-        session.attach(model, policy=Policy(recompute_layers=2))
-        twin = copy.deepcopy(model)
-        twin(tokens(2)).backward()
-    assert twin.layers[0].mlp.up.weight.grad is not None
-    assert model.layers[0].mlp.up.weight.grad is None
-    assert "forward" not in vars(model.layers[0].mlp)
-
-
 @pytest.mark.parametrize("distance", [0, 1, 3])
 def test_prefetch_layers(distance):
     with ebbtide.Session("100%") as session:

@@ -53,6 +53,8 @@ class _Contents:
         self._write(self._start)
 
     def _read(self) -> list[Any]:
+        if not self._container:  # as a module's many tables of hooks mostly are
+            return []
         values = self._container.values() if isinstance(self._container, dict) else ()
         return [*self._container, *values]
 
