@@ -124,18 +124,28 @@ class Restorer(ABC):
 
 
 class ModelRestorer(Restorer):
-    def __init__(self, saved: SavedPart, model: ModelState) -> None:
+    """With `targets`, it fills those of them that were saved, in place of the model's state."""
+
+    def __init__(
+        self, saved: SavedPart, model: ModelState, targets: Mapping[str, Any] | None = None
+    ) -> None:
         super().__init__(saved)
         self._model = model
         own = saved.own_state()
         self._stored = saved.merged_state() if own is None else own
-        if missing := [name for name in model.values if name not in self._stored]:
-            raise self._mismatch(f"it lacks {_listed(missing)}")
-        if extra := [name for name in self._stored if name not in model.values]:
-            raise self._mismatch(f"the model lacks {_listed(extra)}")
-        self._new_state = {name: self._match(name, value) for name, value in model.values.items()}
+        if targets is None:
+            targets = model.values
+            self._check_names()
+        self.names = [name for name in targets if name in self._stored]
+        self._new_state = {name: self._match(name, targets[name]) for name in self.names}
         for stored in stand_ins(self._new_state):
             self._provide(stored)
+
+    def _check_names(self) -> None:
+        if missing := [name for name in self._model.values if name not in self._stored]:
+            raise self._mismatch(f"it lacks {listed(missing)}")
+        if extra := [name for name in self._stored if name not in self._model.values]:
+            raise self._mismatch(f"the model lacks {listed(extra)}")
 
     def _match(self, name: str, tensor: Any) -> Any:
         """The model's own tensor if the data can go straight into it, else the stored value."""
@@ -161,8 +171,12 @@ class ModelRestorer(Restorer):
             return f"sparse {Spec(tuple(stored.shape), stored.values.spec.dtype)}"
         return str(stored.spec) if isinstance(stored, Stored) else "no tensor"
 
+    def read(self, progress: Progress) -> dict[str, Any]:
+        """Fills the tensors. Returns them, and the entries that are not read in place."""
+        return dict(self._read(self._new_state, progress))
+
     def restore(self, progress: Progress) -> None:
-        self._model.load(self._read(self._new_state, progress))
+        self._model.load(self.read(progress))
 
 
 class OptimizerRestorer(Restorer):
@@ -265,6 +279,6 @@ def _difference(there: Mapping[str, Any], here: Mapping[str, Any]) -> str | None
     return None
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(f"'{name}'" for name in names[:3]) + more

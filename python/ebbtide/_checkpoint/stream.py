@@ -122,6 +122,13 @@ class Stream(_Sink):
         self._progress(size_bytes)
 
 
+def copy_in_slices(target: torch.Tensor, source: torch.Tensor) -> None:
+    """`target.copy_(source)`, of which neither has to fit in memory."""
+    for source_part, target_part in _compact_pieces(source, target) if source.numel() else ():
+        with _paging.resident(source_part):
+            _scatter(source_part, target_part)
+
+
 def _is_laid_out_as_stored(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 

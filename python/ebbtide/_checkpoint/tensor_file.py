@@ -81,11 +81,20 @@ def parsing(path: Path) -> Iterator[None]:
         raise StorageError(f"'{path}' is damaged: {cause}") from error
 
 
-def write(path: Path, tensors: Mapping[str, torch.Tensor], tree: Any, progress: Progress) -> Seal:
-    """Store `tensors`, with the JSON value `tree` in the file's metadata."""
+def write(
+    path: Path,
+    tensors: Mapping[str, torch.Tensor],
+    tree: Any,
+    progress: Progress,
+    metadata: Mapping[str, str] | None = None,
+) -> Seal:
+    """Store `tensors`, with the JSON value `tree` beside `metadata`."""
     # The format allows no padding, so only this order aligns every element.
     names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
-    header = _header({name: tensors[name] for name in names}, tree)
+    header = _header(
+        {name: tensors[name] for name in names},
+        {"format": "pt", **(metadata or {}), "ebbtide": json.dumps(tree)},
+    )
     data_bytes = sum(tensor.nbytes for tensor in tensors.values())
     with Stream(path, len(header) + data_bytes, progress, create=True) as stream:
         stream.write_bytes(header)
@@ -95,8 +104,8 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor], tree: Any, progress: 
         return Seal(path.name, len(header), header_crc32c, data_bytes, stream.take_crc32c())
 
 
-def _header(tensors: Mapping[str, torch.Tensor], tree: Any) -> bytes:
-    fields: dict[str, Any] = {METADATA: {"format": "pt", "ebbtide": json.dumps(tree)}}
+def _header(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> bytes:
+    fields: dict[str, Any] = {METADATA: metadata}
     offset = 0
     for name, tensor in tensors.items():
         fields[name] = {

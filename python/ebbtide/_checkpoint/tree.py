@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .._ranks import is_dtensor, local
+from .._tensors import storage_id
 from .shards import Box, check_placements, local_box
 from .tensor_file import DTYPES, METADATA, Spec, TensorFile
 
@@ -42,8 +43,7 @@ def identity(tensor: torch.Tensor) -> Hashable:
     if tensor.is_cpu:
         return (tensor.device, tensor.data_ptr(), view)
     # A tensor that has left its device has no address.
-    storage = torch._C._storage_address(tensor)  # type: ignore[attr-defined]
-    return (tensor.device, storage, tensor.storage_offset(), view)
+    return (tensor.device, storage_id(tensor), tensor.storage_offset(), view)
 
 
 class Packed:

@@ -20,7 +20,8 @@ from .._errors import Error
 from .._policy import Policy
 from .._ranks import is_dtensor
 from .._session import Session
-from . import _weights
+from . import _loading, _saving
+from ._replacing import replaced
 
 # A stock Trainer takes a folder with "optimizer" in its name for a sign of optimizer.pt. So it
 # fails on our checkpoint, where it would otherwise resume with a fresh optimizer and not say so.
@@ -143,43 +144,61 @@ class Trainer(transformers.Trainer):
                 return optimizer.clip_grad_norm_(max_norm)
         return stock(parameters, max_norm, norm_type)
 
-    # Checkpoints
+    # Checkpoints. A subclass's methods run, and ours take the place of the stock ones below them.
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         model = self._bare_model
-        if state_dict is not None or not _saves_its_state_dict(model):
-            with _room_for_adapter(model):
-                super()._save(output_dir, state_dict)
-            return
-        super()._save(output_dir, {})  # the configuration, the tokenizer and the arguments
-        if self.args.should_save:
-            _weights.save(Path(output_dir or self.args.output_dir or ""), model)
+        if self.args.should_save and _saves_its_state_dict(model):
+            saving = _saving.streaming(Path(output_dir or self.args.output_dir or ""), model)
+        else:
+            saving = _room_for_adapter(model)
+        with saving:
+            super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with replaced(transformers.Trainer, "_save_optimizer_and_scheduler", self._save_state):
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _save_state(self, stock: object, trainer: object, output_dir: str) -> None:
         _checkpoint.save(Path(output_dir, _OPTIMIZER_FOLDER), nn.Module(), self._bare_optimizer)
         if self.args.should_save and self.lr_scheduler is not None:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         self._attach(self._bare_model)  # model_init has just made another
-        stock = super()._load_from_checkpoint
         self._load_weights(
-            resume_from_checkpoint, lambda: stock(resume_from_checkpoint, *args, **kwargs)
+            resume_from_checkpoint,
+            lambda: super(Trainer, self)._load_from_checkpoint(
+                resume_from_checkpoint, *args, **kwargs
+            ),
         )
 
     def _load_best_model(self) -> None:
-        self._load_weights(self.state.best_model_checkpoint or "", super()._load_best_model)
+        folder = self.state.best_model_checkpoint or ""
+        self._load_weights(folder, lambda: super(Trainer, self)._load_best_model())
 
-    def _load_weights(self, folder: str, load_as_stock: Callable[[], None]) -> None:
-        if _weights.is_streamed(Path(folder)):
-            _weights.load(Path(folder), self._bare_model)
+    def _load_weights(self, folder: str, load_as_inherited: Callable[[], None]) -> None:
+        seals = _loading.verified_seals(Path(folder))
+        if seals.version == 1:  # whatever the subclass saved, this file has the whole model
+            _loading.load_version_1(Path(folder), seals.files[0], self._bare_model)
             return
-        with _room_for_adapter(self._bare_model):
-            load_as_stock()
+        with (
+            replaced(transformers.Trainer, "_load_from_checkpoint", _resume_in_place),
+            replaced(transformers.Trainer, "_load_best_model", _load_best_in_place),
+            replaced(nn.Module, "load_state_dict", _loading.load_state_in_slices),
+            _room_for_adapter(self._bare_model),
+        ):
+            load_as_inherited()
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not Path(checkpoint, _OPTIMIZER_FOLDER).exists():
+        with replaced(transformers.Trainer, "_load_optimizer_and_scheduler", self._load_state):
             super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_state(
+        self, stock: Callable[..., None], trainer: object, checkpoint: str | None
+    ) -> None:
+        if checkpoint is None or not Path(checkpoint, _OPTIMIZER_FOLDER).exists():
+            stock(trainer, checkpoint)
             return
         _checkpoint.load(Path(checkpoint, _OPTIMIZER_FOLDER), nn.Module(), self._bare_optimizer)
         if self.lr_scheduler is not None:
@@ -210,6 +229,26 @@ def _check_private_methods() -> None:
                 f"Trainer has no {name}({', '.join(expected)}). Upgrade Ebbtide, or pass "
                 "ebbtide.AdamW to the stock Trainer"
             )
+
+
+def _resume_in_place(
+    stock: Callable[..., None],
+    trainer: transformers.Trainer,
+    resume_from_checkpoint: str,
+    model: nn.Module | None = None,
+) -> None:
+    if not _load_in_place(resume_from_checkpoint, trainer.model if model is None else model):
+        stock(trainer, resume_from_checkpoint, model)
+
+
+def _load_best_in_place(stock: Callable[..., None], trainer: transformers.Trainer) -> None:
+    if not _load_in_place(trainer.state.best_model_checkpoint or "", trainer.model):
+        stock(trainer)
+
+
+def _load_in_place(folder: str, model: Any) -> bool:
+    bare = extract_model_from_parallel(model, keep_torch_compile=False)
+    return _saves_its_state_dict(bare) and _loading.load(Path(folder), bare)
 
 
 def _with_gradients(parameters: Iterable[torch.Tensor]) -> set[int]:

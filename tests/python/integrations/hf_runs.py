@@ -31,6 +31,26 @@ def llama(width=256, depth=8, seed=0, **options):
     return transformers.LlamaForCausalLM(config)
 
 
+def tiny():
+    return llama(width=16, depth=1)
+
+
+def mixtral(width=4, depth=1, seed=0):
+    """Its experts are fused in memory, and apart in its files."""
+    torch.manual_seed(seed)
+    config = transformers.MixtralConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=depth,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        num_local_experts=3,
+        tie_word_embeddings=True,
+    )
+    return transformers.MixtralForCausalLM(config)
+
+
 def texts(count=12, length=8, seed=1):
     rows = torch.randint(VOCABULARY, (count, length), generator=torch.Generator().manual_seed(seed))
     return [{"input_ids": row, "labels": row} for row in rows]

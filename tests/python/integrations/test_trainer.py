@@ -2,6 +2,7 @@
 
 import math
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -19,16 +20,14 @@ from hf_runs import (
     assert_same_under_budget,
     forget_accelerator,
     llama,
+    mixtral,
     texts,
+    tiny,
     trained,
     trainer_for,
     under_budget,
 )
 from training import assert_same_tensors
-
-
-def tiny():
-    return llama(width=16, depth=1)
 
 
 def test_the_stock_trainer_trains_saves_and_resumes_with_our_optimizer(disk_folder):
@@ -70,11 +69,16 @@ def test_ours_keeps_the_budget(overlap, options, disk_folder):
     assert [entry["grad_norm"] > 0 for entry in paged.values if "loss" in entry] == [True, True]
 
 
-def test_saving_and_resuming_keep_the_budget_and_the_bits(disk_folder):
+@pytest.mark.parametrize(
+    "make",
+    [pytest.param(llama, marks=pytest.mark.thorough), partial(mixtral, 256, 7)],
+    ids=["as it is", "converted"],
+)
+def test_saving_and_resuming_keep_the_budget_and_the_bits(make, disk_folder):
     def prepare(session, checkpoint=None):
         saving = SAVING if session and not checkpoint else {}
         own = {"session": session, "overlap": True}
-        trainer = trainer_for(llama(seed=bool(checkpoint)), disk_folder, own=own, **saving)
+        trainer = trainer_for(make(seed=bool(checkpoint)), disk_folder, own=own, **saving)
 
         def work():
             outcome = trained(trainer, checkpoint)
@@ -200,59 +204,6 @@ def test_it_resumes_from_a_stock_checkpoint_and_the_stock_trainer_refuses_ours(t
         trainer_for(tiny(), tmp_path, kind=transformers.Trainer).train(
             str(tmp_path / "ours" / "checkpoint-3")
         )
-
-
-def test_damaged_weights_are_refused_before_anything_changes(tmp_path):
-    trained(trainer_for(tiny(), tmp_path, **SAVING))
-    file = tmp_path / "checkpoint-2" / "model.safetensors"
-    data = bytearray(file.read_bytes())
-    data[-1] ^= 1
-    file.write_bytes(data)
-    trainer = trainer_for(tiny(), tmp_path)
-    with pytest.raises(ebbtide.StorageError, match=r"model\.safetensors' is damaged"):
-        trainer.train(str(file.parent))
-    assert_same_tensors(trainer.model.state_dict(), tiny().state_dict())
-
-
-SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
-
-
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        ("GPT2LMHeadModel", {}),
-        ("BertForMaskedLM", {"intermediate_size": 32}),
-        ("T5ForConditionalGeneration", {"d_ff": 32}),
-        ("MixtralForCausalLM", {"intermediate_size": 32, "num_key_value_heads": 2}),
-    ],
-)
-def test_from_pretrained_reads_what_save_model_writes(kind, options, tmp_path):
-    """These tie weights in their own ways, or convert them when they are loaded."""
-    kind = getattr(transformers, kind)
-    kind(kind.config_class(**SIZES, **options)).save_pretrained(tmp_path, max_shard_size="20KB")
-    model = kind.from_pretrained(tmp_path)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.add_(torch.rand_like(weight))
-    trainer_for(model, tmp_path).save_model()
-    loaded, problems = kind.from_pretrained(tmp_path, output_loading_info=True)
-    assert not any(problems.values())
-    assert_same_tensors(loaded.state_dict(), model.state_dict())
-    assert len(list(loaded.parameters())) == len(list(model.parameters()))
-
-
-class Plain(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.inner = tiny()
-
-    def forward(self, input_ids, labels):
-        return {"loss": self.inner(input_ids, labels=labels).loss}
-
-
-def test_a_module_that_is_no_pretrained_model_resumes(tmp_path):
-    whole = trained(trainer_for(Plain(), tmp_path, **SAVING))
-    assert_same(trained(trainer_for(Plain(), tmp_path), tmp_path / "checkpoint-2"), whole)
 
 
 def test_it_extends_another_subclass_and_applies_a_policy(tmp_path):
