@@ -156,6 +156,11 @@ class _Call:
         #: For each tensor that was saved, in order. None for one that was kept at once.
         self._dropped: list[weakref.ref[_Dropped] | None] = []
 
+    def _hooks(self, pack: Any, unpack: Callable[[Any], torch.Tensor]) -> saved_tensors_hooks:
+        # Marks on the outer hook tell PyTorch how to treat it, and so also what stands in for it.
+        vars(pack).update(getattr(self._outer.pack, "__dict__", {}))
+        return saved_tensors_hooks(pack, unpack)
+
     # The first run
 
     def run_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -172,7 +177,7 @@ class _Call:
         versions = [tensor._version for tensor in inputs.values()]
         old = self._snapshot.storages | {storage_id(local(each)) for each in inputs.values()}
         self._first = _Run()
-        with saved_tensors_hooks(functools.partial(self._pack_first, old), _unpack):
+        with self._hooks(functools.partial(self._pack_first, old), self._unpack_first):
             result = self._forward(*args, **kwargs)
 
         self._snapshot.settle()
@@ -187,16 +192,19 @@ class _Call:
         self._let_go(keep=obstacle is not None)
         return result
 
-    def _pack_first(self, old: set[int], tensor: torch.Tensor) -> _Kept | _Dropped:
+    def _pack_first(self, old: set[int], tensor: torch.Tensor) -> object:
         """Weights, buffers and inputs exist anyway, so they are saved as with no policy."""
         part = local(tensor)
         if not is_ordinary(part) or storage_id(part) in old or _is_weight(tensor):
             self._first.note_kept(tensor)
             self._dropped.append(None)
-            return _Kept(self._outer, tensor)
+            return self._outer.pack(tensor)
         dropped = _Dropped(self, self._first.note_made(tensor))
         self._dropped.append(weakref.ref(dropped))
         return dropped
+
+    def _unpack_first(self, saved: object) -> torch.Tensor:
+        return saved.get() if isinstance(saved, _Dropped) else self._outer.unpack(saved)
 
     def _obstacle_in(self, inputs: list[torch.Tensor]) -> str | None:
         if not all(is_ordinary(local(each)) and not each.is_inference() for each in inputs):
@@ -248,7 +256,7 @@ class _Call:
         leaves = [tensors.get(id(leaf), leaf) for leaf in self._leaves]
         args, kwargs = _pytree.tree_unflatten(leaves, self._structure)
         second, result = _Run(), None
-        hooks = saved_tensors_hooks(functools.partial(self._pack_again, second), lambda each: each)
+        hooks = self._hooks(functools.partial(self._pack_again, second), lambda each: each)
         complaint = (
             f"the policy recomputes {type(self._module).__name__}, whose second run differs from "
             "its first, so the gradients of this backward are not valid. It depends on something "
@@ -301,10 +309,6 @@ class _Call:
                     undo.callback(_set_hooks, table, dict(table))
                     _set_hooks(table, {key: table[key] for key in table if key not in late})
             yield
-
-
-def _unpack(saved: _Kept | _Dropped) -> torch.Tensor:
-    return saved.get()
 
 
 def _is_input(value: object) -> bool:
