@@ -1,0 +1,37 @@
+"""A random training loop gives the same bits under a session as with none.
+
+`DIFFERENTIAL_SEEDS=0:300 pytest` tries seeds 0 to 299, and `DIFFERENTIAL_SEEDS=17` only that one.
+"""
+
+import contextlib
+import os
+
+import ebbtide
+import pytest
+from budgets import tight_session
+from random_loops import Loop
+
+FIRST, _, END = os.environ.get("DIFFERENTIAL_SEEDS", "0:6").partition(":")
+SEEDS = range(int(FIRST), int(END or int(FIRST) + 1))
+ROOMS_MIB = (12, 20, 32, 48)
+
+
+def run_in_little_room(seed, folder):
+    """A budget that is refused gives way to the next."""
+    for room_mib in ROOMS_MIB:
+        with contextlib.suppress(ebbtide.BudgetError), tight_session(room_mib) as session:
+            return Loop(seed, folder, session).run(), session.report()
+    pytest.fail(f"even {room_mib} MiB of room was refused")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_session_changes_no_bit(seed, disk_folder):
+    wanted = Loop(seed, disk_folder).run()
+    got, report = run_in_little_room(seed, disk_folder)
+    for (event, seen), (_, seen_with_no_session) in zip(got, wanted, strict=True):
+        assert seen == seen_with_no_session, f"{event} differs first, of {list(dict(wanted))}"
+    assert report.parameters.written_bytes > 0
+
+
+def test_a_seed_decides_everything(disk_folder):
+    assert Loop(SEEDS[0], disk_folder).run() == Loop(SEEDS[0], disk_folder).run()
