@@ -100,6 +100,11 @@ static PyObject *hold(PyObject *module, PyObject *arguments) {
     return result;
 }
 
+static PyObject *is_crowded(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    return PyBool_FromLong(ebb_runtime_is_crowded(ebb_process_runtime()));
+}
+
 static void forget(PyObject *capsule) {
     ebb_runtime_forget(ebb_process_runtime(), PyCapsule_GetPointer(capsule, SAVED_CAPSULE));
 }
@@ -168,6 +173,7 @@ PyMethodDef ebb_py_events_methods[] = {{"declare", declare, METH_VARARGS, NULL},
                                        {"begin", begin, METH_VARARGS, NULL},
                                        {"end_step", end_step, METH_NOARGS, NULL},
                                        {"hold", hold, METH_VARARGS, NULL},
+                                       {"is_crowded", is_crowded, METH_NOARGS, NULL},
                                        {"save", save, METH_VARARGS, NULL},
                                        {"restore", restore, METH_VARARGS, NULL},
                                        {"gradient_ready", gradient_ready, METH_VARARGS, NULL},

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as optimizer_hooks
 
 from . import _autocast, _compiled, _paging, _saving_hooks
+from ._communication import hold_for_collectives
 from ._compiled import Graphs, anything_compiled, is_compiled, outside_graphs, untraced
 from ._gradients import BackwardWatcher, in_backward
 from ._layers import Rule, Swap, own_tensors
@@ -101,6 +102,7 @@ class Tracker:
         self.hooks.enter_context(
             _compiled.before_compiled_code(self._before_compiled_call, self._finish_changes)
         )
+        self.hooks.callback(hold_for_collectives(self))
         self.hooks.callback(self.graphs.remove)
         self.hooks.callback(self.backward.remove)
 

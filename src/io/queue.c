@@ -269,9 +269,7 @@ ebb_status ebb_queue_describe(ebb_queue *queue, ebb_queue_info *info) {
 
 ebb_file_place ebb_queue_locate(const ebb_queue *queue, uint64_t offset) {
     ebb_extent extent = ebb_stripes_locate(&queue->stripes, offset);
-    return (ebb_file_place){.descriptor = extent.file->descriptor,
-                            .offset = extent.offset,
-                            .uncached = extent.file->direct && !extent.file->in_memory};
+    return (ebb_file_place){.descriptor = extent.file->descriptor, .offset = extent.offset};
 }
 
 void ebb_queue_discard(ebb_queue *queue, uint64_t offset, uint64_t size_bytes) {

@@ -15,7 +15,6 @@ void ebb_queue_start_gathered(ebb_queue *queue);
 typedef struct ebb_file_place {
     int descriptor;
     uint64_t offset;
-    bool uncached; /* only a mapping brings this file's pages into the page cache */
 } ebb_file_place;
 
 ebb_file_place ebb_queue_locate(const ebb_queue *queue, uint64_t offset);

@@ -8,16 +8,10 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
 #include "base/numbers.h"
-
-/* Older C libraries lack the name. */
-#ifndef SYS_cachestat
-#define SYS_cachestat 451
-#endif
 
 static int64_t or_errno(int64_t result) {
     return result < 0 ? -errno : result;
@@ -42,6 +36,10 @@ int ebb_os_file_create_and_unlink(const char *folder) {
         return failure;
     }
     return descriptor;
+}
+
+int ebb_os_file_duplicate(int descriptor) {
+    return (int)or_errno(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
 }
 
 void ebb_os_file_close(int descriptor) {
@@ -158,18 +156,4 @@ int ebb_os_file_write_out(int descriptor, uint64_t offset, uint64_t size_bytes) 
 
 void ebb_os_file_drop_cache(int descriptor, uint64_t offset, uint64_t size_bytes) {
     (void)posix_fadvise(descriptor, (off_t)offset, (off_t)size_bytes, POSIX_FADV_DONTNEED);
-}
-
-int ebb_os_file_was_cached(int descriptor, uint64_t offset, uint64_t size_bytes) {
-    if (is_on_overlay(descriptor)) {
-        return -EOPNOTSUPP; /* the answer would be for the empty cache of the overlay itself */
-    }
-    const uint64_t range[] = {offset, size_bytes};
-    struct {
-        uint64_t cached, dirty, being_written, reclaimed, recently_reclaimed;
-    } pages = {0};
-    if (syscall(SYS_cachestat, descriptor, range, &pages, 0) != 0) {
-        return -errno;
-    }
-    return pages.cached + pages.reclaimed > 0;
 }

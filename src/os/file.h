@@ -18,6 +18,7 @@ typedef struct ebb_os_file_facts {
 int ebb_os_file_open_unnamed(const char *folder);
 int ebb_os_file_create_and_unlink(const char *folder);
 
+int ebb_os_file_duplicate(int descriptor);
 void ebb_os_file_close(int descriptor);
 
 int ebb_os_file_inspect(int descriptor, ebb_os_file_facts *facts);
@@ -42,9 +43,5 @@ int64_t ebb_os_file_write(int descriptor, const void *buffer, size_t size_bytes,
 /* Write a range's dirty pages and wait; drop its clean ones. A size of 0 reaches to the end. */
 int ebb_os_file_write_out(int descriptor, uint64_t offset, uint64_t size_bytes);
 void ebb_os_file_drop_cache(int descriptor, uint64_t offset, uint64_t size_bytes);
-
-/* 1 if the page cache has a page of the range, or remembers having reclaimed one, and else 0. It
- * fails before Linux 6.5, and on overlayfs. */
-int ebb_os_file_was_cached(int descriptor, uint64_t offset, uint64_t size_bytes);
 
 #endif

@@ -64,8 +64,9 @@ void ebb_os_memory_populate(void *address, size_t size_bytes) {
     }
     volatile char *bytes = address;
     for (size_t at = 0; at < size_bytes; at += ebb_os_memory_page_bytes()) {
+        /* In one step, since another thread may be writing. */
         char value = bytes[at];
-        bytes[at] = value;
+        (void)__sync_val_compare_and_swap(bytes + at, value, value);
     }
 }
 
@@ -101,21 +102,24 @@ void ebb_os_memory_page_out(const void *address, size_t size_bytes) {
     (void)madvise((char *)address - head, size_bytes + head, MADV_PAGEOUT);
 }
 
-bool ebb_os_memory_is_cached(const void *address, size_t size_bytes) {
+void ebb_os_memory_read_ahead(void *address, size_t size_bytes, bool on) {
+    (void)madvise(address, size_bytes, on ? MADV_NORMAL : MADV_RANDOM);
+}
+
+size_t ebb_os_memory_cached_bytes(const void *address, size_t size_bytes) {
     unsigned char states[512];
     size_t page_bytes = ebb_os_memory_page_bytes();
+    size_t cached_bytes = 0;
     for (size_t at = 0; at < size_bytes; at += sizeof states * page_bytes) {
         size_t count = ebb_min(sizeof states, (size_bytes - at) / page_bytes);
         if (mincore((char *)address + at, count * page_bytes, states) != 0) {
-            return false;
+            return size_bytes;
         }
         for (size_t i = 0; i < count; i++) {
-            if (states[i] & 1) {
-                return true;
-            }
+            cached_bytes += states[i] & 1 ? page_bytes : 0;
         }
     }
-    return false;
+    return cached_bytes;
 }
 
 void ebb_os_memory_trim_heap(void) {

@@ -30,7 +30,7 @@ ebb_status ebb_os_memory_map_zeros(void *address, size_t size_bytes);
 ebb_status ebb_os_memory_map_file(void *address, size_t size_bytes, int descriptor, uint64_t offset,
                                   bool shared);
 
-/* Takes a range's pages out of the process. Only those that a file backs keep their contents. */
+/* Takes a range's pages out of the process. What was written to a private range is lost. */
 void ebb_os_memory_drop(void *address, size_t size_bytes);
 
 /* Asks the kernel to reclaim the whole pages of any range, keeping their contents. */
@@ -39,7 +39,9 @@ void ebb_os_memory_page_out(const void *address, size_t size_bytes);
 /* Gives the free parts of the C heap back to the system. */
 void ebb_os_memory_trim_heap(void);
 
-/* For a mapping of a file: whether the page cache has one of its pages, mapped here or not. */
-bool ebb_os_memory_is_cached(const void *address, size_t size_bytes);
+/* These two are for a mapping of a file. The second counts pages that are the process's own or in
+ * the page cache, and all where there is no telling. */
+void ebb_os_memory_read_ahead(void *address, size_t size_bytes, bool on);
+size_t ebb_os_memory_cached_bytes(const void *address, size_t size_bytes);
 
 #endif

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -73,23 +74,45 @@ ebb_status ebb_os_process_usage(const ebb_process *process, ebb_usage *usage) {
     return EBB_OK;
 }
 
-bool ebb_os_process_has_pages(const ebb_process *process, const void *address, size_t size_bytes) {
+static bool is_own(uint64_t entry) {
+    return (entry & (PAGE_PRESENT | PAGE_SWAPPED)) && !(entry & PAGE_OF_FILE);
+}
+
+bool ebb_os_process_presence(const ebb_process *process, const void *address, size_t size_bytes,
+                             ebb_presence *presence) {
     size_t page_bytes = ebb_os_memory_page_bytes();
+    *presence = (ebb_presence){0};
     for (size_t at = 0; at < size_bytes; at += BATCH * page_bytes) {
         uint64_t entries[BATCH];
         size_t count = ebb_min(BATCH, (size_bytes - at) / page_bytes);
         if (!read_page_entries(process, (const char *)address + at, entries, count)) {
-            return true;
+            return false;
         }
-        uint64_t any = 0;
         for (size_t i = 0; i < count; i++) {
-            any |= entries[i];
-        }
-        if (any & (PAGE_PRESENT | PAGE_SWAPPED)) {
-            return true;
+            presence->own_bytes += is_own(entries[i]) ? page_bytes : 0;
+            presence->file_bytes += entries[i] & PAGE_OF_FILE ? page_bytes : 0;
         }
     }
-    return false;
+    return true;
+}
+
+bool ebb_os_process_copy_own_pages(const ebb_process *process, const char *from, char *to,
+                                   size_t size_bytes, bool *touched) {
+    size_t page_bytes = ebb_os_memory_page_bytes();
+    bool changed = false;
+    for (size_t at = 0; at < size_bytes;) {
+        uint64_t entries[BATCH];
+        size_t count = ebb_min(BATCH, (size_bytes - at) / page_bytes);
+        bool known = read_page_entries(process, from + at, entries, count);
+        for (size_t i = 0; i < count; i++, at += page_bytes) {
+            *touched |= !known || (entries[i] & (PAGE_PRESENT | PAGE_SWAPPED));
+            if ((!known || is_own(entries[i])) && memcmp(to + at, from + at, page_bytes) != 0) {
+                memcpy(to + at, from + at, page_bytes);
+                changed = true;
+            }
+        }
+    }
+    return changed;
 }
 
 bool ebb_os_process_is_file_page(const ebb_process *process, const void *address) {
@@ -122,13 +145,6 @@ void ebb_os_process_shed_file_pages(const ebb_process *process, const void *addr
             drop_file_runs(at, entries, count);
         }
     }
-}
-
-uint64_t ebb_os_reclaim_count(void) {
-    uint64_t count = 0;
-    /* Not pgsteal: a dirty page loses its mapping when it is scanned, and is freed only later. */
-    (void)ebb_os_text_sum("/proc/vmstat", "pgscan_", &count);
-    return count;
 }
 
 size_t ebb_os_mapping_limit(void) {

@@ -24,8 +24,21 @@ ebb_status ebb_os_process_open(ebb_process *process);
 void ebb_os_process_close(ebb_process *process);
 ebb_status ebb_os_process_usage(const ebb_process *process, ebb_usage *usage);
 
-/* Whether any page of a range is mapped in. True as well where there is no telling. */
-bool ebb_os_process_has_pages(const ebb_process *process, const void *address, size_t size_bytes);
+/* What of a range is mapped in. A page of a private mapping is the process's own once it has been
+ * written to, even while it is swapped out. */
+typedef struct ebb_presence {
+    size_t file_bytes;
+    size_t own_bytes;
+} ebb_presence;
+
+/* False where there is no telling. */
+bool ebb_os_process_presence(const ebb_process *process, const void *address, size_t size_bytes,
+                             ebb_presence *presence);
+
+/* Copies the process's own pages of a range, and all where there is no telling. True if that
+ * changed `to`. `*touched` is set if the range has pages of either kind. */
+bool ebb_os_process_copy_own_pages(const ebb_process *process, const char *from, char *to,
+                                   size_t size_bytes, bool *touched);
 
 /* Whether the page at an address is mapped in from a file. */
 bool ebb_os_process_is_file_page(const ebb_process *process, const void *address);
@@ -34,9 +47,6 @@ bool ebb_os_process_is_file_page(const ebb_process *process, const void *address
  * out, it also works on those that another mapping shares. Nobody may be writing there. */
 void ebb_os_process_shed_file_pages(const ebb_process *process, const void *address,
                                     size_t size_bytes);
-
-/* A count that rises whenever the kernel reclaims pages, anywhere on the machine. */
-uint64_t ebb_os_reclaim_count(void);
 
 size_t ebb_os_mapping_limit(void);
 

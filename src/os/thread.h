@@ -3,6 +3,7 @@
 #define EBB_OS_THREAD_H
 
 #include <pthread.h>
+#include <stdint.h>
 
 /* Starts a thread with every signal blocked, so that the program's handlers never run on it.
  * `name` has at most 15 characters. Returns 0 or a negated errno. */
@@ -10,5 +11,9 @@ int ebb_os_thread_start(pthread_t *thread, const char *name, void *(*run)(void *
 
 /* Sleeps for about a millisecond, before trying again what the system could not do just now. */
 void ebb_os_thread_nap(void);
+
+/* A condition that can be waited for with a time limit, whatever is done to the time of day. */
+void ebb_os_thread_init_condition(pthread_cond_t *condition);
+void ebb_os_thread_wait(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t most_ns);
 
 #endif

@@ -21,12 +21,7 @@ static size_t counted_bytes(const ebb_runtime *runtime, const ebb_usage *usage) 
 static void sweep(ebb_runtime *runtime, ebb_usage *usage) {
     ebb_budget *budget = &runtime->session.budget;
     bool over = counted_bytes(runtime, usage) > budget->total_bytes;
-    bool found = false;
-    ebb_defer(runtime, ebb_store_sweep(&runtime->store, usage, &found));
-    if (found) {
-        budget->stray_overshoots += over;
-        (void)measure(runtime, usage);
-    }
+    budget->stray_overshoots += ebb_sweep(runtime, usage) && over;
 }
 
 /* The C heap keeps what is freed in its middle, which must not pass for memory in use. */

@@ -94,7 +94,7 @@ ebb_status ebb_runtime_save(ebb_runtime *runtime, ebb_range range, bool offload,
 
 static bool is_lost(ebb_span span) {
     for (const ebb_chunk *chunk = span.first; span.block->stranded && chunk < span.end; chunk++) {
-        if (chunk->state == EBB_ABSENT && (!chunk->mapped || chunk->damaged)) {
+        if (chunk->state == EBB_ABSENT && (chunk->mapping == EBB_UNMAPPED || chunk->damaged)) {
             return true;
         }
     }

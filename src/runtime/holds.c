@@ -32,13 +32,15 @@ void ebb_hold_add(ebb_runtime *runtime, ebb_hold *hold, ebb_span span, bool writ
     }
 }
 
-/* A live chunk is right at its address wherever it is, so another thread can do without. */
-static bool should_fetch(const ebb_runtime *runtime, const ebb_chunk *chunk) {
-    return chunk->block->movable && (ebb_is_driver(runtime) || !ebb_block_is_live(chunk->block));
+/* A live chunk is right at its address wherever it is, so another thread can read it there. But a
+ * writer may be a system call, and must not be in the way of a later fetch. */
+static bool should_fetch(const ebb_runtime *runtime, const ebb_span *span) {
+    return span->block->movable &&
+           (ebb_is_driver(runtime) || span->write || !ebb_block_is_live(span->block));
 }
 
-static ebb_reach hook_reach(const ebb_runtime *runtime) {
-    return ebb_is_driver(runtime) ? EBB_REACH_ALL : EBB_REACH_ACTIVATIONS;
+static ebb_reach hook_reach(const ebb_runtime *runtime, bool write) {
+    return ebb_is_driver(runtime) || write ? EBB_REACH_ALL : EBB_REACH_ACTIVATIONS;
 }
 
 bool ebb_hold_request(ebb_runtime *runtime, ebb_hold *hold) {
@@ -48,8 +50,8 @@ bool ebb_hold_request(ebb_runtime *runtime, ebb_hold *hold) {
         if (chunk->state == EBB_ABSENT && ebb_heed_interrupt(runtime) != EBB_OK) {
             return false; /* waiting for the hold will say so */
         }
-        if (chunk->state == EBB_ABSENT && should_fetch(runtime, chunk)) {
-            (void)ebb_make_room(runtime, chunk->size_bytes, hook_reach(runtime));
+        if (chunk->state == EBB_ABSENT && should_fetch(runtime, span)) {
+            (void)ebb_make_room(runtime, chunk->size_bytes, hook_reach(runtime, span->write));
             ebb_defer(runtime, ebb_store_start_fetch(&runtime->store, chunk));
             session->missed_bytes += chunk->called ? 0 : chunk->size_bytes;
             missed |= !chunk->called;
@@ -62,7 +64,7 @@ bool ebb_hold_request(ebb_runtime *runtime, ebb_hold *hold) {
 static ebb_status bring_in(ebb_runtime *runtime, ebb_chunk *chunk, bool write) {
     ebb_store *store = &runtime->store;
     if (chunk->state == EBB_BLANK) {
-        (void)ebb_make_room(runtime, chunk->size_bytes, hook_reach(runtime));
+        (void)ebb_make_room(runtime, chunk->size_bytes, hook_reach(runtime, write));
         ebb_store_populate(store, chunk);
     }
     if (chunk->state == EBB_ABSENT) {
@@ -73,6 +75,9 @@ static ebb_status bring_in(ebb_runtime *runtime, ebb_chunk *chunk, bool write) {
     }
     if (write && chunk->state == EBB_WRITING) {
         ebb_finish_write(runtime, chunk);
+    }
+    if (chunk->state == EBB_RESIDENT) {
+        ebb_os_trap_clear(&chunk->trap);
     }
     chunk->clean &= !write;
     return EBB_OK;
@@ -88,7 +93,7 @@ static ebb_status bring_all_in(ebb_runtime *runtime, ebb_hold *hold) {
             EBB_TRY(ebb_heed_interrupt(runtime));
         }
         bool awaited = chunk->state == EBB_FETCHING;
-        if (should_fetch(runtime, chunk)) {
+        if (should_fetch(runtime, span)) {
             EBB_TRY(bring_in(runtime, chunk, span->write));
         }
         if (drives && awaited) {
@@ -132,4 +137,13 @@ void ebb_runtime_release(ebb_runtime *runtime, ebb_hold *hold) {
     ebb_lock(runtime);
     ebb_hold_release(runtime, hold);
     (void)ebb_unlock(runtime, EBB_OK);
+}
+
+bool ebb_runtime_is_crowded(ebb_runtime *runtime) {
+    ebb_lock(runtime);
+    size_t held_bytes = runtime->session.shelf_bytes[EBB_SHELF_FIXED];
+    size_t share_bytes = runtime->store.pages.limit_bytes / 4;
+    bool crowded = ebb_is_pressed(runtime) && held_bytes > share_bytes;
+    (void)ebb_unlock(runtime, EBB_OK);
+    return crowded;
 }

@@ -100,6 +100,7 @@ typedef struct ebb_session {
     bool state_placed;
     bool norm_unused; /* the last step did not ask for the gradient norm */
     bool norm_asked;
+    bool strays_left; /* written pages await the driver's next sweep */
 
     ebb_recorder recorder;
     ebb_recorder previous;
@@ -116,12 +117,21 @@ typedef struct ebb_session {
     size_t forward_parameter_bytes; /* held in this step's forward pass */
 } ebb_session;
 
+typedef struct ebb_sweeper {
+    pthread_t thread;
+    pthread_cond_t wake;
+    bool running;
+    size_t least_bytes; /* the process, since it last grew */
+    uint64_t roused_ns;
+} ebb_sweeper;
+
 struct ebb_runtime {
     pthread_mutex_t lock;
     ebb_store store;
     ebb_list saved;   /* in the order of saving */
     ebb_list updates; /* expected, and not finished */
     ebb_session session;
+    ebb_sweeper sweeper;
 };
 
 static inline void ebb_lock(ebb_runtime *runtime) {
@@ -151,6 +161,10 @@ static inline bool ebb_is_recording(const ebb_runtime *runtime) {
     return runtime->session.activity >= EBB_FORWARD;
 }
 
+static inline bool ebb_has_failed(const ebb_runtime *runtime) {
+    return runtime->session.error.status != EBB_OK;
+}
+
 /* session.c */
 
 /* Between two pieces of a long call: asks now and then whether to stop, and lets go of the lock
@@ -175,11 +189,46 @@ ebb_status ebb_check_budget(ebb_runtime *runtime);
 void ebb_defer(ebb_runtime *runtime, ebb_status status);
 ebb_status ebb_raise_deferred(ebb_runtime *runtime);
 
+/* strays.c: clearing up after access that no hook announced */
+
+enum {
+    EBB_BATCH_CHUNKS = 2
+};
+
+/* Absent chunks that are written back together, in the margin's room. */
+typedef struct ebb_batch {
+    ebb_chunk *chunks[EBB_BATCH_CHUNKS];
+    size_t count;
+} ebb_batch;
+
+/* If `usage` hints at stray access, clears up and measures again. True if there was any. */
+bool ebb_sweep(ebb_runtime *runtime, ebb_usage *usage);
+
+bool ebb_may_write_back(const ebb_chunk *chunk);
+
+/* Writes the chunk back once the batch is full. The second function takes care of the rest. */
+void ebb_write_back(ebb_runtime *runtime, ebb_batch *batch, ebb_chunk *chunk);
+void ebb_write_back_batch(ebb_runtime *runtime, ebb_batch *batch);
+
+/* sweeper.c: the thread that does so between hooks */
+
+/* Also in a forked child, which has no such thread. */
+void ebb_init_sweeper(ebb_runtime *runtime);
+
+ebb_status ebb_start_sweeper(ebb_runtime *runtime);
+
+/* The user's code is about to run. */
+void ebb_wake_sweeper(ebb_runtime *runtime);
+
+/* Lets go of the lock while it waits. */
+void ebb_stop_sweeper(ebb_runtime *runtime);
+
 /* traffic.c: the shelves, and the transfers between them */
 
+/* A live chunk is trapped as it leaves, which fails a system call that is writing to it. */
 typedef enum ebb_reach {
-    EBB_REACH_ACTIVATIONS, /* all that is safe on any thread */
-    EBB_REACH_ALL          /* live blocks too: for the driver, outside parallel regions */
+    EBB_REACH_ACTIVATIONS, /* all that is harmless at any time */
+    EBB_REACH_ALL          /* live blocks too: at the driver's hooks, and for a write hold */
 } ebb_reach;
 
 /* Puts a chunk at the end of the shelf that its state calls for. */
@@ -200,7 +249,7 @@ void ebb_keep_moving(ebb_runtime *runtime);
 
 void ebb_finish_write(ebb_runtime *runtime, ebb_chunk *chunk);
 
-/* Waits for the writes of live chunks, before the user's code can get at them. */
+/* Waits for the writes of live chunks and clears their traps, before the user's code runs. */
 void ebb_settle(ebb_runtime *runtime);
 
 /* Waits for all transfers, and gives up the fetches. */

@@ -41,7 +41,7 @@ static const double *sums_taken(ebb_runtime *runtime, ebb_range slice, ebb_dtype
                   ebb_chunk_is_on_disk(chunk) && span.block->dtype == dtype &&
                   chunk->address == (const char *)slice.storage + slice.offset_bytes &&
                   element_count(chunk) * ebb_dtype_bytes(dtype) == slice.size_bytes &&
-                  !chunk->unchecked && !ebb_store_has_strayed(&runtime->store, chunk);
+                  ebb_store_matches_disk(&runtime->store, chunk);
     return usable ? span.block->tile_sums + first_element(chunk) / EBB_NORM_TILE : NULL;
 }
 

@@ -1,8 +1,9 @@
 /* The runtime: it hears what a training step does, records it, follows the plan made from the step
  * before, and keeps the budget.
  *
- * One lock guards it, and any thread may call. But only the driver, the thread that runs the model,
- * ever remaps a live tensor: for the others a hold merely keeps what is resident where it is.
+ * One lock guards it, and any thread may call, and read or write a live tensor at any time. Only the
+ * driver, the thread that runs the model, follows the plan: for the others a hold for reading
+ * merely keeps what is resident where it is.
  *
  * Calls that may take long can be interrupted, and then repeated: see base/interrupt.h.
  *
@@ -160,6 +161,9 @@ ebb_status ebb_runtime_hold(ebb_runtime *runtime, uint64_t key, const ebb_range 
 
 /* Takes NULL. */
 void ebb_runtime_release(ebb_runtime *runtime, ebb_hold *hold);
+
+/* Whether memory is short, and holds take so much of it that further ones should wait. */
+bool ebb_runtime_is_crowded(ebb_runtime *runtime);
 
 /* Keeps a range for backward. It starts to move once its owner frees it; with `offload`, even where
  * memory is ample. `layer` counts the layers run so far. `*saved` is NULL if it is not ours. */

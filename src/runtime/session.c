@@ -43,11 +43,13 @@ ebb_status ebb_runtime_create(ebb_runtime **runtime) {
         return ebb_out_of_memory("the runtime");
     }
     pthread_mutex_init(&(*runtime)->lock, NULL);
+    ebb_init_sweeper(*runtime);
     return EBB_OK;
 }
 
 void ebb_runtime_destroy(ebb_runtime *runtime) {
     ebb_map_free(&runtime->store.by_address);
+    pthread_cond_destroy(&runtime->sweeper.wake);
     pthread_mutex_destroy(&runtime->lock);
     free(runtime);
 }
@@ -57,6 +59,11 @@ static ebb_status open_session(ebb_runtime *runtime, const ebb_session_options *
         return ebb_fail(EBB_BUSY, "a session is already open in this process: close it first");
     }
     EBB_TRY(ebb_store_open(&runtime->store, options->disk, chunk_bytes_for(options->budget_bytes)));
+    ebb_status status = ebb_start_sweeper(runtime);
+    if (status != EBB_OK) {
+        (void)ebb_store_close(&runtime->store, 0);
+        return status;
+    }
     runtime->session = (ebb_session){.budget = {.total_bytes = options->budget_bytes,
                                                 .margin_bytes = options->margin_bytes,
                                                 .most_runs = ebb_os_mapping_limit() / 2},
@@ -168,6 +175,7 @@ static ebb_status close_session(ebb_runtime *runtime) {
         forget_session(runtime);
         spare_bytes = error.status == EBB_OK ? spare_bytes : 0;
         ebb_error_keep(&error, ebb_store_close(&runtime->store, spare_bytes));
+        ebb_stop_sweeper(runtime);
     }
     return ebb_error_raise(&error);
 }
@@ -202,21 +210,21 @@ void ebb_runtime_before_fork(ebb_runtime *runtime) {
     ebb_lock(runtime);
     if (ebb_is_open(runtime)) {
         ebb_stop_traffic(runtime);
-        ebb_store_before_fork(&runtime->store);
     }
+    ebb_defer(runtime, ebb_store_before_fork(&runtime->store));
 }
 
 void ebb_runtime_after_fork(ebb_runtime *runtime) {
-    if (ebb_is_open(runtime)) {
-        ebb_store_after_fork(&runtime->store);
-    }
+    ebb_store_after_fork(&runtime->store);
+    ebb_wake_sweeper(runtime);
     (void)ebb_unlock(runtime, EBB_OK);
 }
 
 void ebb_runtime_in_forked_child(ebb_runtime *runtime) {
+    ebb_init_sweeper(runtime);
     if (ebb_is_open(runtime)) {
         forget_session(runtime);
-        ebb_store_in_forked_child(&runtime->store);
     }
+    ebb_store_in_forked_child(&runtime->store);
     (void)ebb_unlock(runtime, EBB_OK);
 }

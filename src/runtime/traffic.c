@@ -12,10 +12,6 @@ static ebb_chunk *oldest_write(const ebb_runtime *runtime) {
     return EBB_ITEM(runtime->store.writes.first, ebb_chunk, write_link);
 }
 
-static bool has_failed(const ebb_runtime *runtime) {
-    return runtime->session.error.status != EBB_OK;
-}
-
 static void shelve(ebb_runtime *runtime, ebb_chunk *chunk, ebb_shelf shelf) {
     ebb_session *session = &runtime->session;
     if (chunk->shelf != EBB_SHELF_NONE) {
@@ -46,9 +42,11 @@ void ebb_reshelve(ebb_runtime *runtime, ebb_chunk *chunk) {
 
 void ebb_write_out(ebb_runtime *runtime, ebb_chunk *chunk) {
     if (chunk->shelf != EBB_SHELF_NONE && chunk->state == EBB_RESIDENT && !chunk->clean &&
-        chunk->writers == 0 && !has_failed(runtime)) {
-        ebb_sum_before_writing(runtime, chunk);
+        chunk->writers == 0 && !ebb_has_failed(runtime)) {
         ebb_defer(runtime, ebb_store_start_write(&runtime->store, chunk));
+        if (chunk->state == EBB_WRITING) {
+            ebb_sum_before_writing(runtime, chunk); /* under the trap, so of the same contents */
+        }
     }
 }
 
@@ -104,7 +102,7 @@ static ebb_chunk *first_in_reach(const ebb_runtime *runtime, ebb_shelf shelf, eb
 }
 
 static void release(ebb_runtime *runtime, ebb_chunk *chunk) {
-    ebb_status status = ebb_store_release(&runtime->store, chunk, ebb_is_inside(runtime));
+    ebb_status status = ebb_store_release(&runtime->store, chunk);
     ebb_defer(runtime, status);
     ebb_reshelve(runtime, chunk);
     if (chunk->called && chunk->state == EBB_ABSENT) {
@@ -148,7 +146,7 @@ static bool lend(ebb_runtime *runtime, const ebb_chunk *chunk) {
 static bool send_oldest(ebb_runtime *runtime, ebb_shelf shelf, size_t size_bytes, ebb_reach reach) {
     size_t sent_bytes = 0;
     ebb_chunk *chunk = NULL;
-    while (sent_bytes < size_bytes && !has_failed(runtime) &&
+    while (sent_bytes < size_bytes && !ebb_has_failed(runtime) &&
            (chunk = first_in_reach(runtime, shelf, reach))) {
         ebb_send_away(runtime, chunk);
         chunk->called = shelf == EBB_SHELF_IDLE && lend(runtime, chunk);
@@ -183,15 +181,29 @@ static bool work_for_room(ebb_runtime *runtime, size_t size_bytes, ebb_reach rea
            send_oldest(runtime, EBB_SHELF_IDLE, batch_bytes, reach) || give_up_a_fetch(runtime);
 }
 
+/* Another thread may never stop writing to the chunks that are left. Each gets a few tries. */
+static bool is_in_vain(const ebb_runtime *runtime, uint64_t spoiled_bytes) {
+    const size_t *shelf_bytes = runtime->session.shelf_bytes;
+    return spoiled_bytes >
+           3 * (shelf_bytes[EBB_SHELF_IDLE] + shelf_bytes[EBB_SHELF_DUE] + outbound_bytes(runtime));
+}
+
 bool ebb_make_room(ebb_runtime *runtime, size_t size_bytes, ebb_reach reach) {
     if (fits(runtime, size_bytes)) {
         return true;
     }
     runtime->session.budget.pressed_until_step = runtime->session.steps + 2;
     collect_writes(runtime);
+    uint64_t spoiled_before = runtime->store.spoiled_bytes;
+    size_t used_bytes = SIZE_MAX;
     bool possible = true;
     while (possible && !take_spare_room(runtime, size_bytes, reach)) {
-        possible = work_for_room(runtime, size_bytes, reach);
+        if (ebb_pages_used_bytes(&runtime->store.pages) < used_bytes) {
+            used_bytes = ebb_pages_used_bytes(&runtime->store.pages);
+            spoiled_before = runtime->store.spoiled_bytes;
+        }
+        possible = !is_in_vain(runtime, runtime->store.spoiled_bytes - spoiled_before) &&
+                   work_for_room(runtime, size_bytes, reach);
     }
     if (!ebb_is_inside(runtime)) {
         ebb_settle(runtime);
@@ -212,7 +224,7 @@ static void release_offloaded(ebb_runtime *runtime) {
 
 static void start_wanted_fetches(ebb_runtime *runtime) {
     ebb_chunk *chunk = NULL;
-    while (!has_failed(runtime) &&
+    while (!ebb_has_failed(runtime) &&
            (chunk = shelved(runtime->session.shelves[EBB_SHELF_WANTED].first)) &&
            take_spare_room(runtime, chunk->size_bytes, EBB_REACH_ALL)) {
         ebb_defer(runtime, ebb_store_start_fetch(&runtime->store, chunk));
@@ -236,8 +248,6 @@ void ebb_keep_moving(ebb_runtime *runtime) {
     start_wanted_fetches(runtime);
 }
 
-/* Changed during its write and changed back afterwards, as when averaged weights are swapped in and
- * out, a chunk would match its checksum while its disk copy does not. */
 void ebb_settle(ebb_runtime *runtime) {
     for (ebb_chunk *chunk = oldest_write(runtime), *next = NULL; chunk; chunk = next) {
         next = EBB_ITEM(chunk->write_link.next, ebb_chunk, write_link);
@@ -245,6 +255,8 @@ void ebb_settle(ebb_runtime *runtime) {
             ebb_finish_write(runtime, chunk);
         }
     }
+    ebb_os_trap_clear_all();
+    ebb_wake_sweeper(runtime);
 }
 
 void ebb_stop_traffic(ebb_runtime *runtime) {

@@ -5,6 +5,7 @@
 
 #include "base/list.h"
 #include "ebbtide/dtype.h"
+#include "os/trap.h"
 #include "plan/trace.h"
 #include "store/space.h"
 
@@ -23,22 +24,38 @@ typedef enum ebb_chunk_state {
     EBB_FETCHING /* absent, and on its way into `landing` */
 } ebb_chunk_state;
 
-typedef struct ebb_block ebb_block;
+/* What the address of a chunk on disk shows. */
+typedef enum ebb_mapping {
+    EBB_UNMAPPED,         /* nothing of use: an activation */
+    EBB_MAPPED_PRIVATELY, /* the disk copy, under the pages that have been written since */
+    EBB_MAPPED_SHARED     /* the disk copy itself, with no checksum: born on disk, or stranded */
+} ebb_mapping;
 
+typedef struct ebb_block ebb_block;
+typedef struct ebb_kept_file ebb_kept_file;
+
+/*   mapping != UNMAPPED  =>  ABSENT or FETCHING
+ *   mapping == SHARED    =>  ABSENT, and no forked child maps the extent
+ *   trap.set             =>  WRITING or RESIDENT, and it still matches `checksum`
+ *   clean                =>  the disk copy matches `checksum`, and so did the chunk when last seen
+ *   damaged              =>  ABSENT or FETCHING
+ *
+ * Unless it is mapped shared, the disk copy changes only by ebb_store_start_write(). */
 typedef struct ebb_chunk {
     ebb_block *block;
     char *address;
     size_t size_bytes;
     ebb_chunk_state state;
-    bool clean;     /* the disk copy matched when we last looked */
-    bool exposed;   /* others could have written to it since */
-    bool mapped;    /* while absent, its address shows the swap file */
-    bool strayed;   /* that mapping was touched since the chunk left, or since its fetch began */
-    bool unchecked; /* or before that, so the checksum may be out of date */
-    bool damaged;   /* the disk copy has failed its check, which stray access no longer excuses */
-    bool summed;    /* the block's `tile_sums` describe the disk copy */
+    ebb_mapping mapping;
+    bool clean;
+    bool exposed; /* an activation has been held since its checksum was taken */
+    bool damaged; /* the disk copy failed its last check */
+    bool summed;  /* the block's `tile_sums` describe the disk copy */
     uint32_t checksum;
-    ebb_extent *extent; /* where the disk copy is */
+    ebb_trap trap;
+    ebb_extent *extent;       /* where the disk copy is */
+    ebb_kept_file *kept_file; /* or, for a stranded chunk that is mapped shared, these two */
+    uint64_t kept_offset;
     ebb_ticket ticket;
     void *landing;
     ebb_link write_link;
@@ -51,6 +68,8 @@ typedef struct ebb_chunk {
     bool called;      /* its fetch was asked for ahead of its use */
     ebb_placement placement;
     size_t open_use; /* 1 + the index of the use being recorded */
+    size_t stray_bytes; /* written while on disk, as the sweeper last saw it */
+    uint64_t stray_ns;  /* when it saw that grow */
 } ebb_chunk;
 
 struct ebb_block {
@@ -58,6 +77,7 @@ struct ebb_block {
     char *address;
     size_t size_bytes;   /* with padding */
     size_t stored_bytes; /* without the padding to a huge page, which is not transferred */
+    size_t used_bytes;   /* without any */
     size_t chunk_bytes;
     size_t chunk_count;
     ebb_role role;
@@ -93,6 +113,14 @@ static inline bool ebb_chunk_is_on_disk(const ebb_chunk *chunk) {
 
 static inline size_t ebb_chunk_offset(const ebb_chunk *chunk) {
     return (size_t)(chunk->address - chunk->block->address);
+}
+
+static inline size_t ebb_chunk_used_bytes(const ebb_chunk *chunk) {
+    return ebb_min(chunk->size_bytes, ebb_excess(chunk->block->used_bytes, ebb_chunk_offset(chunk)));
+}
+
+static inline ebb_status ebb_chunk_freeze(ebb_chunk *chunk) {
+    return ebb_os_trap_freeze(&chunk->trap, chunk->address, chunk->size_bytes);
 }
 
 static inline uint64_t ebb_chunk_disk_offset(const ebb_chunk *chunk) {

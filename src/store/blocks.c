@@ -33,6 +33,7 @@ ebb_status ebb_store_create(ebb_store *store, size_t size_bytes, ebb_birth birth
     if (size_bytes == 0 || size_bytes > EBB_LARGEST_BLOCK_BYTES) {
         return ebb_fail(EBB_NO_MEMORY, "cannot allocate %zu bytes", size_bytes);
     }
+    size_t used_bytes = size_bytes;
     size_t stored_bytes = with_tail_in_class(store, size_bytes);
     size_bytes = ebb_store_padded_bytes(store, size_bytes);
     size_t chunk_count = ebb_divide_up(size_bytes, store->chunk_bytes);
@@ -53,6 +54,7 @@ ebb_status ebb_store_create(ebb_store *store, size_t size_bytes, ebb_birth birth
     made->address = address;
     made->size_bytes = size_bytes;
     made->stored_bytes = stored_bytes;
+    made->used_bytes = used_bytes;
     made->chunk_bytes = store->chunk_bytes;
     made->chunk_count = chunk_count;
     made->role = EBB_ROLE_UNKNOWN;
@@ -91,15 +93,17 @@ void ebb_store_make_movable(ebb_store *store, ebb_block *block) {
 
 ebb_status ebb_store_blank(ebb_store *store, ebb_chunk *chunk) {
     ebb_store_abort_transfer(store, chunk);
+    ebb_os_trap_clear(&chunk->trap);
     EBB_TRY(ebb_os_memory_map_zeros(chunk->address, chunk->size_bytes));
     if (chunk->state == EBB_RESIDENT) {
         ebb_pages_forget(&store->pages, chunk->size_bytes);
     }
-    store->cache_suspect |= chunk->mapped;
+    store->cache_suspect |= chunk->mapping != EBB_UNMAPPED;
+    ebb_store_set_mapping(store, chunk, EBB_UNMAPPED);
+    ebb_store_drop_kept_file(store, chunk);
     ebb_store_count(store, chunk, -1);
     chunk->state = EBB_BLANK;
-    chunk->clean = chunk->mapped = chunk->strayed = chunk->unchecked = false;
-    chunk->damaged = chunk->summed = chunk->called = false;
+    chunk->clean = chunk->damaged = chunk->summed = chunk->called = false;
     return EBB_OK;
 }
 
@@ -114,6 +118,9 @@ void ebb_store_drop_extents(ebb_store *store, ebb_block *block) {
 
 void ebb_store_destroy(ebb_store *store, ebb_block *block) {
     EBB_EACH_CHUNK (chunk, block) {
+        ebb_os_trap_clear(&chunk->trap);
+        ebb_store_set_mapping(store, chunk, EBB_UNMAPPED);
+        ebb_store_drop_kept_file(store, chunk);
         ebb_store_count(store, chunk, -1);
         if (chunk->state == EBB_RESIDENT && store->queue) {
             ebb_pages_give(&store->pages, chunk->address, chunk->size_bytes);

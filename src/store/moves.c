@@ -1,5 +1,3 @@
-#include <string.h>
-
 #include "base/crc32c.h"
 #include "base/error.h"
 #include "io/queue_files.h"
@@ -86,21 +84,38 @@ static ebb_status claim_extent(ebb_store *store, ebb_chunk *chunk) {
     return EBB_OK;
 }
 
-ebb_status ebb_store_map_copy(ebb_store *store, ebb_chunk *chunk, bool shared) {
+void ebb_store_set_mapping(ebb_store *store, ebb_chunk *chunk, ebb_mapping mapping) {
+    store->private_count -= chunk->mapping == EBB_MAPPED_PRIVATELY;
+    store->private_count += mapping == EBB_MAPPED_PRIVATELY;
+    chunk->mapping = mapping;
+    chunk->stray_bytes = 0;
+}
+
+ebb_status ebb_store_map_copy(ebb_store *store, ebb_chunk *chunk, ebb_mapping mapping) {
     ebb_file_place place = ebb_queue_locate(store->queue, ebb_chunk_disk_offset(chunk));
     EBB_TRY(ebb_os_memory_map_file(chunk->address, chunk->size_bytes, place.descriptor,
-                                   place.offset, shared));
+                                   place.offset, mapping == EBB_MAPPED_SHARED));
     chunk->extent->mapped = true;
-    chunk->mapped = true;
+    ebb_store_set_mapping(store, chunk, mapping);
     return EBB_OK;
 }
 
+/* Shared, because whoever fills a new block gives no hook, and may do it in one system call. */
 ebb_status ebb_store_map_to_disk(ebb_store *store, ebb_chunk *chunk) {
     EBB_TRY(claim_extent(store, chunk));
-    EBB_TRY(ebb_store_map_copy(store, chunk, true));
-    chunk->strayed = true;
+    EBB_TRY(ebb_store_map_copy(store, chunk, EBB_MAPPED_SHARED));
     set_state(store, chunk, EBB_ABSENT);
     return EBB_OK;
+}
+
+ebb_status ebb_store_seal(ebb_store *store, ebb_chunk *chunk) {
+    EBB_TRY(ebb_chunk_freeze(chunk));
+    /* On one thread: this also runs in the midst of a fork. */
+    chunk->checksum = ebb_crc32c(0, chunk->address, stored_bytes(chunk));
+    ebb_status status = ebb_store_map_copy(store, chunk, EBB_MAPPED_PRIVATELY);
+    ebb_os_trap_thaw(&chunk->trap, status == EBB_OK);
+    store->cache_suspect = true;
+    return status;
 }
 
 void ebb_store_populate(ebb_store *store, ebb_chunk *chunk) {
@@ -108,11 +123,34 @@ void ebb_store_populate(ebb_store *store, ebb_chunk *chunk) {
     set_state(store, chunk, EBB_RESIDENT);
 }
 
+/* Nobody but its holder can reach an activation. */
+static bool is_reachable(const ebb_chunk *chunk) {
+    return chunk->block->role != EBB_ROLE_ACTIVATION;
+}
+
+static ebb_status set_trap(ebb_chunk *chunk) {
+    return ebb_os_trap_set(&chunk->trap, chunk->address, chunk->size_bytes);
+}
+
+static void spoil(ebb_store *store, ebb_chunk *chunk) {
+    ebb_os_trap_clear(&chunk->trap);
+    chunk->clean = false;
+    store->spoiled_bytes += chunk->size_bytes;
+}
+
+/* Without the trap, a chunk that is changed during its write and changed back afterwards would
+ * match its checksum while its disk copy does not. */
 static ebb_status start_write(ebb_store *store, ebb_chunk *chunk) {
     EBB_TRY(claim_extent(store, chunk));
+    EBB_TRY(is_reachable(chunk) ? set_trap(chunk) : EBB_OK);
     chunk->checksum = checksum(chunk, chunk->address);
     chunk->exposed = chunk->pins > 0;
-    EBB_TRY(submit(store, chunk, EBB_WRITE, chunk->address));
+    chunk->clean = chunk->summed = false;
+    ebb_status status = submit(store, chunk, EBB_WRITE, chunk->address);
+    if (status != EBB_OK) {
+        ebb_os_trap_clear(&chunk->trap);
+        return status;
+    }
     ebb_list_append(&store->writes, &chunk->write_link);
     set_state(store, chunk, EBB_WRITING);
     return EBB_OK;
@@ -127,54 +165,71 @@ ebb_status ebb_store_finish_write(ebb_store *store, ebb_chunk *chunk) {
     uint64_t start_ns = ebb_os_now_ns();
     ebb_status status = await(store, chunk);
     ebb_list_remove(&store->writes, &chunk->write_link);
-    chunk->clean = status == EBB_OK;
+    chunk->clean = true;
+    if (status != EBB_OK || (is_reachable(chunk) && !chunk->trap.set)) {
+        spoil(store, chunk);
+    }
     set_state(store, chunk, EBB_RESIDENT);
     return timed(store, start_ns, status);
 }
 
-static ebb_status release(ebb_store *store, ebb_chunk *chunk, bool recycle) {
-    bool live = ebb_block_is_live(chunk->block);
-    /* `.data`, NumPy and fused kernels write without a trace: only the contents can tell. */
-    if ((live || chunk->exposed) && checksum(chunk, chunk->address) != chunk->checksum) {
-        chunk->clean = false;
-        return EBB_OK;
+static void release_activation(ebb_store *store, ebb_chunk *chunk) {
+    if (chunk->exposed && checksum(chunk, chunk->address) != chunk->checksum) {
+        spoil(store, chunk);
+        return;
     }
-    void *run =
-        recycle || !live ? ebb_pages_lift(&store->pages, chunk->address, chunk->size_bytes) : NULL;
-    ebb_status status = live ? ebb_store_map_copy(store, chunk, true) : EBB_OK;
-    if (status != EBB_OK) {
-        if (run && !ebb_os_memory_move(run, chunk->address, chunk->size_bytes, false)) {
-            memcpy(chunk->address, run, chunk->size_bytes); /* needs no new mapping */
-            ebb_os_memory_unmap(run, chunk->size_bytes);
-        }
-        return status;
-    }
+    void *run = ebb_pages_lift(&store->pages, chunk->address, chunk->size_bytes);
     if (run) {
         ebb_pages_give(&store->pages, run, chunk->size_bytes);
     } else {
-        if (!live) {
-            ebb_os_memory_drop(chunk->address, chunk->size_bytes);
-        }
+        ebb_os_memory_drop(chunk->address, chunk->size_bytes);
         ebb_pages_forget(&store->pages, chunk->size_bytes);
     }
+    set_state(store, chunk, EBB_ABSENT);
+}
+
+/* Its pages go back to the system: lifting them first would leave zeros for others to read. */
+static ebb_status release_in_place(ebb_store *store, ebb_chunk *chunk) {
+    bool unchanged = chunk->trap.set;
+    if (!unchanged) {
+        /* `.data`, NumPy and fused kernels write without a trace: only the contents can tell. */
+        EBB_TRY(set_trap(chunk));
+        unchanged = checksum(chunk, chunk->address) == chunk->checksum;
+    }
+    if (!unchanged || !ebb_os_trap_freeze_if_set(&chunk->trap)) {
+        spoil(store, chunk);
+        return EBB_OK;
+    }
+    ebb_status status = ebb_store_map_copy(store, chunk, EBB_MAPPED_PRIVATELY);
+    ebb_os_trap_thaw(&chunk->trap, status == EBB_OK);
+    EBB_TRY(status);
+    ebb_pages_forget(&store->pages, chunk->size_bytes);
     set_state(store, chunk, EBB_ABSENT);
     return EBB_OK;
 }
 
-ebb_status ebb_store_release(ebb_store *store, ebb_chunk *chunk, bool recycle) {
+ebb_status ebb_store_release(ebb_store *store, ebb_chunk *chunk) {
     uint64_t start_ns = ebb_os_now_ns();
-    return timed(store, start_ns, release(store, chunk, recycle));
+    ebb_status status = EBB_OK;
+    if (chunk->clean && is_reachable(chunk)) {
+        status = release_in_place(store, chunk);
+    } else if (chunk->clean) {
+        release_activation(store, chunk);
+    }
+    return timed(store, start_ns, status);
 }
 
 static ebb_status start_fetch(ebb_store *store, ebb_chunk *chunk) {
+    if (chunk->mapping == EBB_MAPPED_SHARED) {
+        EBB_TRY(ebb_store_seal(store, chunk));
+        EBB_TRY(ebb_store_drop_cache(store));
+    }
     EBB_TRY(ebb_pages_take(&store->pages, chunk->size_bytes, &chunk->landing));
     ebb_status status = submit(store, chunk, EBB_READ, chunk->landing);
     if (status != EBB_OK) {
         ebb_pages_give(&store->pages, chunk->landing, chunk->size_bytes);
         return status;
     }
-    chunk->unchecked |= chunk->strayed;
-    chunk->strayed = false;
     set_state(store, chunk, EBB_FETCHING);
     return EBB_OK;
 }
@@ -184,16 +239,26 @@ ebb_status ebb_store_start_fetch(ebb_store *store, ebb_chunk *chunk) {
     return timed(store, start_ns, start_fetch(store, chunk));
 }
 
+/* Puts the landing in place of the mapping, with the pages that were written there. */
+static ebb_status replace_mapping(ebb_store *store, ebb_chunk *chunk) {
+    EBB_TRY(ebb_chunk_freeze(chunk));
+    chunk->clean = !ebb_os_process_copy_own_pages(&store->process, chunk->address, chunk->landing,
+                                                  stored_bytes(chunk), &store->cache_suspect);
+    bool moved = ebb_os_memory_move(chunk->landing, chunk->address, chunk->size_bytes, false);
+    ebb_os_trap_thaw(&chunk->trap, moved);
+    if (!moved) {
+        /* A fresh mapping would show zeros until it is filled. So this one gets its own pages. */
+        ebb_pages_give(&store->pages, chunk->landing, chunk->size_bytes);
+        ebb_pages_populate(&store->pages, chunk->address, chunk->size_bytes);
+        store->cache_suspect = true;
+    }
+    ebb_store_set_mapping(store, chunk, EBB_UNMAPPED);
+    return EBB_OK;
+}
+
 static ebb_status land(ebb_store *store, ebb_chunk *chunk) {
     EBB_TRY(await(store, chunk));
-    if (ebb_store_has_strayed(store, chunk)) {
-        /* A stray write may have come after the read. A new read flushes it out first. */
-        EBB_TRY(submit(store, chunk, EBB_READ, chunk->landing));
-        EBB_TRY(await(store, chunk));
-    }
-    uint32_t found = checksum(chunk, chunk->landing);
-    bool excused = !chunk->damaged && (chunk->strayed || chunk->unchecked);
-    chunk->damaged = found != chunk->checksum && !excused;
+    chunk->damaged = checksum(chunk, chunk->landing) != chunk->checksum;
     if (chunk->damaged) {
         return ebb_fail(EBB_CORRUPT,
                         "%s was damaged on disk: %zu bytes at offset %llu of the swap space do "
@@ -201,13 +266,11 @@ static ebb_status land(ebb_store *store, ebb_chunk *chunk) {
                         role_words[chunk->block->role], stored_bytes(chunk),
                         (unsigned long long)ebb_chunk_disk_offset(chunk));
     }
-    EBB_TRY(ebb_pages_place(chunk->landing, chunk->address, chunk->size_bytes));
-    store->cache_suspect |= chunk->strayed;
-    chunk->summed &= found == chunk->checksum;
-    chunk->checksum = found;
     chunk->clean = true;
+    EBB_TRY(chunk->mapping == EBB_UNMAPPED
+                ? ebb_pages_place(chunk->landing, chunk->address, chunk->size_bytes)
+                : replace_mapping(store, chunk));
     chunk->exposed = chunk->pins > 0;
-    chunk->mapped = chunk->strayed = chunk->unchecked = false;
     set_state(store, chunk, EBB_RESIDENT);
     return EBB_OK;
 }

@@ -26,7 +26,7 @@ static forked_child *child_at(ebb_link *link) {
 }
 
 /* The page cache writes back whole folios, of up to a huge page. Two extents in one folio would
- * let stray access to one overwrite the other. */
+ * let a write to a shared mapping of one overwrite the other. */
 static size_t alignment_for(size_t size_bytes) {
     size_t alignment = EBB_HUGE_PAGE_BYTES;
     while (alignment < ebb_min(size_bytes, EBB_STRIPE_BYTES)) {

@@ -8,7 +8,8 @@
 ebb_status ebb_store_open(ebb_store *store, ebb_queue_options disk, size_t chunk_bytes) {
     EBB_TRY(ebb_os_process_open(&store->process));
     disk.stripe_bytes = EBB_STRIPE_BYTES;
-    ebb_status status = ebb_os_process_usage(&store->process, &store->swept_usage);
+    ebb_usage usage;
+    ebb_status status = ebb_os_process_usage(&store->process, &usage);
     if (status == EBB_OK) {
         status = ebb_queue_open(&disk, &store->queue);
     }
@@ -18,7 +19,7 @@ ebb_status ebb_store_open(ebb_store *store, ebb_queue_options disk, size_t chunk
     }
     store->space.queue = store->queue;
     store->chunk_bytes = chunk_bytes;
-    store->swept_reclaim_count = ebb_os_reclaim_count();
+    ebb_store_note_swept(store, &usage);
     store->stall_ns = store->moving_ns = 0;
     memset(store->roles, 0, sizeof store->roles);
     return EBB_OK;
@@ -45,6 +46,7 @@ static void detach(ebb_store *store) {
         EBB_EACH_CHUNK (chunk, block) {
             block->stranded |= chunk->state == EBB_ABSENT;
             chunk->clean = false;
+            ebb_os_trap_clear(&chunk->trap);
         }
         ebb_store_drop_extents(store, block);
         block->movable = false;
@@ -55,17 +57,6 @@ static void detach(ebb_store *store) {
     store->pages.limit_bytes = 0;
     ebb_pages_trim(&store->pages, 0);
     store->queue = NULL;
-}
-
-/* Keeps what a child writes from reaching its parent. */
-static void map_privately(ebb_store *store) {
-    EBB_EACH_BLOCK (block, store) {
-        EBB_EACH_CHUNK (chunk, block) {
-            if (!block->stranded && chunk->state == EBB_ABSENT && chunk->mapped) {
-                (void)ebb_store_map_copy(store, chunk, false);
-            }
-        }
-    }
 }
 
 static ebb_status bring_back(ebb_store *store, ebb_block *block) {
@@ -79,15 +70,15 @@ static ebb_status bring_back(ebb_store *store, ebb_block *block) {
 }
 
 static ebb_status leave_mapped(ebb_store *store, ebb_block *block) {
+    ebb_error error = {0};
     EBB_EACH_CHUNK (chunk, block) {
         if (chunk->damaged) {
-            return ebb_fail(EBB_CORRUPT, "a tensor was damaged on disk, and is still in use");
-        }
-        if (chunk->state == EBB_ABSENT && !chunk->mapped) {
-            EBB_TRY(ebb_store_map_copy(store, chunk, true));
+            ebb_error_keep(&error, ebb_fail(EBB_CORRUPT, "a tensor was damaged on disk, and is still in use"));
+        } else if (chunk->state == EBB_ABSENT) {
+            ebb_error_keep(&error, ebb_store_strand(store, chunk));
         }
     }
-    return EBB_OK;
+    return ebb_error_raise(&error);
 }
 
 ebb_status ebb_store_close(ebb_store *store, size_t spare_bytes) {
@@ -106,16 +97,43 @@ ebb_status ebb_store_close(ebb_store *store, size_t spare_bytes) {
         }
         ebb_error_keep(&error, leave_mapped(store, block));
     }
+    ebb_store_end_stranding(store);
     ebb_queue *queue = store->queue;
     detach(store);
     ebb_queue_close(queue);
     return ebb_error_raise(&error);
 }
 
-void ebb_store_before_fork(ebb_store *store) {
+static bool is_unsealed(const ebb_chunk *chunk) {
+    return !chunk->block->stranded && chunk->mapping == EBB_MAPPED_SHARED;
+}
+
+static ebb_status seal_all(ebb_store *store) {
+    ebb_error error = {0};
+    EBB_EACH_BLOCK (block, store) {
+        bool sealed = false;
+        EBB_EACH_CHUNK (chunk, block) {
+            if (is_unsealed(chunk)) {
+                ebb_error_keep(&error, ebb_store_seal(store, chunk));
+                sealed = true;
+            }
+        }
+        ebb_error_keep(&error, sealed ? ebb_store_drop_cache(store) : EBB_OK);
+    }
+    return ebb_error_raise(&error);
+}
+
+ebb_status ebb_store_before_fork(ebb_store *store) {
+    ebb_store_unshare_stranded(store);
+    if (!store->queue) {
+        return EBB_OK;
+    }
+    ebb_status status = seal_all(store);
+    ebb_os_trap_clear_all();
     /* A child would keep idle pages alive, and each would be copied at our next write to it. */
     ebb_pages_trim(&store->pages, 0);
     ebb_space_before_fork(&store->space);
+    return status;
 }
 
 void ebb_store_after_fork(ebb_store *store) {
@@ -123,8 +141,19 @@ void ebb_store_after_fork(ebb_store *store) {
 }
 
 void ebb_store_in_forked_child(ebb_store *store) {
-    map_privately(store);
+    ebb_os_trap_in_forked_child();
     ebb_queue *queue = store->queue;
+    if (!queue) {
+        return;
+    }
+    /* Where sealing failed, the child's writes must still not reach its parent. */
+    EBB_EACH_BLOCK (block, store) {
+        EBB_EACH_CHUNK (chunk, block) {
+            if (is_unsealed(chunk)) {
+                (void)ebb_store_map_copy(store, chunk, EBB_MAPPED_PRIVATELY);
+            }
+        }
+    }
     detach(store);
     ebb_queue_abandon(queue);
 }

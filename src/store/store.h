@@ -14,11 +14,20 @@
 
 #define EBB_LARGEST_BLOCK_BYTES (SIZE_MAX / 4)
 
+/* The process at the last sweep for stray access. The sizes follow it down. */
+typedef struct ebb_swept {
+    uint64_t major_faults;
+    size_t file_bytes;
+    size_t unpooled_bytes; /* anonymous memory outside the pool */
+} ebb_swept;
+
 /* All zeros is a closed, empty store. */
 typedef struct ebb_store {
     ebb_pages pages;
     ebb_map by_address;
     ebb_list blocks;
+    ebb_list kept_files;
+    size_t private_count; /* chunks that are mapped privately */
 
     ebb_queue *queue; /* NULL while closed */
     ebb_space space;
@@ -28,8 +37,8 @@ typedef struct ebb_store {
     ebb_role_counts roles[EBB_ROLE_COUNT];
     uint64_t stall_ns;  /* waiting for the disk */
     uint64_t moving_ns; /* that, and checksums and remapping */
-    ebb_usage swept_usage;
-    uint64_t swept_reclaim_count;
+    uint64_t spoiled_bytes; /* that could not leave, because they had changed */
+    ebb_swept swept;
     bool cache_suspect; /* stray pages lost their mapping, and may be left in the page cache */
 } ebb_store;
 
@@ -49,8 +58,9 @@ ebb_status ebb_store_fetch_now(ebb_store *store, ebb_chunk *first, size_t count)
  * space. The others are stranded as mappings of it, and so is what fails to come back. */
 ebb_status ebb_store_close(ebb_store *store, size_t spare_bytes);
 
-/* No transfer may be under way at a fork. */
-void ebb_store_before_fork(ebb_store *store);
+/* Makes every mapping private, so that the child gets a snapshot. No transfer may be under way.
+ * These three are for a closed store too. */
+ebb_status ebb_store_before_fork(ebb_store *store);
 void ebb_store_after_fork(ebb_store *store);
 
 /* Closes the child's store. What was on disk it keeps as a private mapping. */
@@ -60,7 +70,7 @@ void ebb_store_in_forked_child(ebb_store *store);
 
 typedef enum ebb_birth {
     EBB_BORN_RESIDENT, /* with undefined contents */
-    EBB_BORN_ON_DISK,  /* the same, but as a mapping of swap space */
+    EBB_BORN_ON_DISK,  /* the same, but as a shared mapping of swap space */
     EBB_BORN_BLANK
 } ebb_birth;
 
@@ -90,21 +100,21 @@ void ebb_store_drop_extents(ebb_store *store, ebb_block *block);
 /* The transfers below reach the disk in batches: at the latest here, or when one is waited for. */
 void ebb_store_dispatch(ebb_store *store);
 
-/* RESIDENT to WRITING. */
+/* RESIDENT to WRITING. Unless it is an activation, its trap is set, and may stay so until it is
+ * released: clear it before a system call may write there. */
 ebb_status ebb_store_start_write(ebb_store *store, ebb_chunk *chunk);
 
-/* WRITING to RESIDENT, and clean unless the write failed. */
+/* WRITING to RESIDENT, and clean unless the write failed or the trap was cleared meanwhile. */
 ebb_status ebb_store_finish_write(ebb_store *store, ebb_chunk *chunk);
 
-/* RESIDENT and clean to ABSENT. If the contents have changed after all, it stays, no longer clean.
- * Recycling a live chunk's pages shows other threads zeros for a moment; without it they go back
- * to the system. Either way no other thread may be writing to the chunk. */
-ebb_status ebb_store_release(ebb_store *store, ebb_chunk *chunk, bool recycle);
+/* RESIDENT to ABSENT, if it is clean. If the contents have changed after all, it stays, no longer
+ * clean. Other threads may read and write a live chunk meanwhile, as during every move. */
+ebb_status ebb_store_release(ebb_store *store, ebb_chunk *chunk);
 
 /* ABSENT to FETCHING. */
 ebb_status ebb_store_start_fetch(ebb_store *store, ebb_chunk *chunk);
 
-/* FETCHING to RESIDENT, or on failure to ABSENT. */
+/* FETCHING to RESIDENT, with what was written to its mapping; or on failure to ABSENT. */
 ebb_status ebb_store_finish_fetch(ebb_store *store, ebb_chunk *chunk);
 
 /* BLANK to RESIDENT. */
@@ -116,19 +126,44 @@ ebb_status ebb_store_map_to_disk(ebb_store *store, ebb_chunk *chunk);
 /* WRITING to RESIDENT or FETCHING to ABSENT, whatever the transfer's outcome; else nothing. */
 void ebb_store_abort_transfer(ebb_store *store, ebb_chunk *chunk);
 
+/* Gives a chunk that is mapped shared its checksum, and maps it privately. Its pages have to leave
+ * the page cache before the disk is read. */
+ebb_status ebb_store_seal(ebb_store *store, ebb_chunk *chunk);
+
 /* Shows the disk copy at the chunk's address. */
-ebb_status ebb_store_map_copy(ebb_store *store, ebb_chunk *chunk, bool shared);
+ebb_status ebb_store_map_copy(ebb_store *store, ebb_chunk *chunk, ebb_mapping mapping);
+
+/* Only notes what the address shows by now. */
+void ebb_store_set_mapping(ebb_store *store, ebb_chunk *chunk, ebb_mapping mapping);
 
 /* Adds a chunk to its role's counts as it now is, or with a negative sign takes it out. */
 void ebb_store_count(ebb_store *store, const ebb_chunk *chunk, int sign);
 
 /* strays.c: access to evicted live chunks that no hook announced */
 
-/* Brings `chunk->strayed` up to date, and returns it. */
-bool ebb_store_has_strayed(ebb_store *store, ebb_chunk *chunk);
+/* Whether `usage` hints at stray access since it was last noted. */
+bool ebb_store_suspects_strays(ebb_store *store, const ebb_usage *usage);
+void ebb_store_note_swept(ebb_store *store, const ebb_usage *usage);
 
-/* If `usage` hints at stray access, finds it and drops its pages from the process and the page
- * cache. Safe while other threads use the blocks. `*found` says whether there was any. */
-ebb_status ebb_store_sweep(ebb_store *store, const ebb_usage *usage, bool *found);
+/* A hint. Without page tables to look at, every page that may be there counts as written. */
+ebb_presence ebb_store_stray_pages(const ebb_store *store, const ebb_chunk *chunk);
+
+/* Whether it is certain that the chunk is a mapping to which nothing has been written. */
+bool ebb_store_matches_disk(const ebb_store *store, const ebb_chunk *chunk);
+
+/* Takes a mapped chunk's pages out of the process, unless a write would be lost. */
+ebb_status ebb_store_shed(ebb_store *store, ebb_chunk *chunk);
+
+/* Writes out what the page cache holds of the swap space, and drops what is not mapped. */
+ebb_status ebb_store_drop_cache(ebb_store *store);
+
+/* stranded.c: chunks that stay on disk when the store closes */
+
+/* Call the first for each absent chunk, and then the second. */
+ebb_status ebb_store_strand(ebb_store *store, ebb_chunk *chunk);
+void ebb_store_end_stranding(ebb_store *store);
+
+void ebb_store_unshare_stranded(ebb_store *store);
+void ebb_store_drop_kept_file(ebb_store *store, ebb_chunk *chunk);
 
 #endif
