@@ -22,7 +22,7 @@ from ._host import HostTier
 if TYPE_CHECKING:
     from ._tracker import Tracker
 
-# Functional collectives end in these too. Each but `send` writes to its first argument.
+# Functional collectives end in these too. Each writes to its first argument.
 _COLLECTIVES = (
     "_allgather_base_",
     "_reduce_scatter_base_",
@@ -42,7 +42,7 @@ _COLLECTIVES = (
     "scatter_",
 )
 # These count as completed only once the user has waited for them.
-_POINT_TO_POINT = ("recv_", "recv_any_source_", "send")
+_RECEIVES = ("recv_", "recv_any_source_")
 
 _POLL_SECONDS = 0.002
 # Another rank may join an operation only after this one has gone on.
@@ -81,8 +81,7 @@ class _UnderWay:
             time.sleep(_POLL_SECONDS / 10)
 
     def clear(self) -> None:
-        with self._lock:
-            self._operations = []
+        self._operations = []  # with no lock, which a forked child might never get
 
     def _let_go(self) -> list[_Operation]:
         with self._lock:
@@ -104,7 +103,7 @@ def hold_for_collectives(tracker: "Tracker") -> Callable[[], None]:
         return lambda: None
     under_way = _UnderWay()
     library = torch.library.Library("c10d", "IMPL")
-    for name in _COLLECTIVES + _POINT_TO_POINT:
+    for name in _COLLECTIVES + _RECEIVES:
         if hasattr(torch.ops.c10d, name):
             operator = getattr(torch.ops.c10d, name).default
             kernel = untraced(functools.partial(_start, tracker, under_way, operator))
@@ -126,18 +125,17 @@ def _start(
     )
     if not (first or others):
         return operator.redispatch(keys, *args, **kwargs)
-    name = operator._opname
     under_way.make_way()
     holds = [
         tracker.hold(tensors, write=write, key=id(operator))
-        for tensors, write in ((first, name != "send"), (others, False))
+        for tensors, write in ((first, True), (others, False))
         if tensors
     ]
     try:
         result = operator.redispatch(keys, *args, **kwargs)
         work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
         if work is not None and _is_asynchronous(operator, args):
-            under_way.add(_Operation(work, holds.copy(), name in _COLLECTIVES))
+            under_way.add(_Operation(work, holds.copy(), operator._opname in _COLLECTIVES))
         elif work is not None:
             work.wait()
         return result

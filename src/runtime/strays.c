@@ -96,7 +96,8 @@ static void sweep_chunk(ebb_runtime *runtime, sweep *self, ebb_chunk *chunk) {
     if (pages.own_bytes + pages.file_bytes == 0 || (chunk->writers > 0 && !shared)) {
         return;
     }
-    if (shared && ebb_block_is_live(chunk->block) && chunk->writers == 0 && ebb_is_driver(runtime)) {
+    if (shared && ebb_block_is_live(chunk->block) && chunk->writers == 0 &&
+        ebb_is_driver(runtime)) {
         ebb_defer(runtime, ebb_store_seal(store, chunk));
     } else if (shared || pages.own_bytes == 0) {
         ebb_defer(runtime, ebb_store_shed(store, chunk));

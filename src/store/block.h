@@ -67,7 +67,7 @@ typedef struct ebb_chunk {
     unsigned writers; /* the pins that may change it */
     bool called;      /* its fetch was asked for ahead of its use */
     ebb_placement placement;
-    size_t open_use; /* 1 + the index of the use being recorded */
+    size_t open_use;    /* 1 + the index of the use being recorded */
     size_t stray_bytes; /* written while on disk, as the sweeper last saw it */
     uint64_t stray_ns;  /* when it saw that grow */
 } ebb_chunk;
@@ -116,7 +116,8 @@ static inline size_t ebb_chunk_offset(const ebb_chunk *chunk) {
 }
 
 static inline size_t ebb_chunk_used_bytes(const ebb_chunk *chunk) {
-    return ebb_min(chunk->size_bytes, ebb_excess(chunk->block->used_bytes, ebb_chunk_offset(chunk)));
+    return ebb_min(chunk->size_bytes,
+                   ebb_excess(chunk->block->used_bytes, ebb_chunk_offset(chunk)));
 }
 
 static inline ebb_status ebb_chunk_freeze(ebb_chunk *chunk) {

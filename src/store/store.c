@@ -73,7 +73,8 @@ static ebb_status leave_mapped(ebb_store *store, ebb_block *block) {
     ebb_error error = {0};
     EBB_EACH_CHUNK (chunk, block) {
         if (chunk->damaged) {
-            ebb_error_keep(&error, ebb_fail(EBB_CORRUPT, "a tensor was damaged on disk, and is still in use"));
+            ebb_error_keep(
+                &error, ebb_fail(EBB_CORRUPT, "a tensor was damaged on disk, and is still in use"));
         } else if (chunk->state == EBB_ABSENT) {
             ebb_error_keep(&error, ebb_store_strand(store, chunk));
         }

@@ -35,8 +35,8 @@ typedef struct ebb_store {
     size_t chunk_bytes;
     ebb_list writes; /* chunks, oldest first */
     ebb_role_counts roles[EBB_ROLE_COUNT];
-    uint64_t stall_ns;  /* waiting for the disk */
-    uint64_t moving_ns; /* that, and checksums and remapping */
+    uint64_t stall_ns;      /* waiting for the disk */
+    uint64_t moving_ns;     /* that, and checksums and remapping */
     uint64_t spoiled_bytes; /* that could not leave, because they had changed */
     ebb_swept swept;
     bool cache_suspect; /* stray pages lost their mapping, and may be left in the page cache */

@@ -12,6 +12,7 @@
 #include "os/file.h"
 #include "os/process.h"
 #include "os/ring.h"
+#include "os/trap.h"
 
 enum {
     MOST_HEAP_BLOCKS = 4096,
@@ -129,6 +130,10 @@ WRAP(ebb_status, ebb_os_memory_map_zeros, (void *address, size_t size), (address
 WRAP(ebb_status, ebb_os_memory_map_file,
      (void *address, size_t size, int file, uint64_t offset, bool shared),
      (address, size, file, offset, shared), result = mapping_failure())
+WRAP(ebb_status, ebb_os_trap_set, (ebb_trap * trap, void *address, size_t size),
+     (trap, address, size), result = mapping_failure())
+WRAP(ebb_status, ebb_os_trap_freeze, (ebb_trap * trap, void *address, size_t size),
+     (trap, address, size), result = mapping_failure())
 
 ebb_status __real_ebb_os_memory_reserve(size_t size_bytes, void **address);
 ebb_status __wrap_ebb_os_memory_reserve(size_t size_bytes, void **address) {

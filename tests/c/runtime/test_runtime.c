@@ -15,11 +15,22 @@ enum {
 
 static job current;
 static bool kernel_cannot_move;
+static volatile float *restless;
 static uint64_t free_disk_bytes = 100 * EBB_GIB;
 
 bool __real_ebb_os_memory_move(void *from, void *to, size_t size_bytes, bool keep_source);
 bool __wrap_ebb_os_memory_move(void *from, void *to, size_t size_bytes, bool keep_source) {
     return !kernel_cannot_move && __real_ebb_os_memory_move(from, to, size_bytes, keep_source);
+}
+
+/* As another thread might, during each write to disk. */
+ebb_status __real_ebb_os_trap_set(ebb_trap *trap, void *address, size_t size_bytes);
+ebb_status __wrap_ebb_os_trap_set(ebb_trap *trap, void *address, size_t size_bytes) {
+    ebb_status status = __real_ebb_os_trap_set(trap, address, size_bytes);
+    if (address == restless) {
+        *restless += 1;
+    }
+    return status;
 }
 
 uint64_t __wrap_ebb_queue_free_bytes(const ebb_queue *queue) {
@@ -144,6 +155,18 @@ static void room_can_be_given_back_inside_the_model(void **state) {
     (void)close_and_digest();
 }
 
+static void a_chunk_that_never_stops_changing_stays_and_the_others_leave(void **state) {
+    (void)state;
+    open_job(TIGHT_BYTES, 0);
+    assert_ok(job_forward(&current));
+    restless = current.layers[JOB_MOST_LAYERS - 1].state[0];
+    *restless += 1;
+    assert_ok(ebb_runtime_vacate_bytes(current.runtime, EBB_GIB));
+    restless = NULL;
+    assert_int_equal(current.runtime->store.pages.held_bytes, 2 * EBB_MIB);
+    (void)close_and_digest();
+}
+
 static void a_copy_sheds_the_pages_of_a_mapped_file_but_not_what_was_written_there(void **state) {
     (void)state;
     const size_t size_bytes = 3 * EBB_MIB;
@@ -158,7 +181,8 @@ static void a_copy_sheds_the_pages_of_a_mapped_file_but_not_what_was_written_the
     const ebb_process *process = &current.runtime->store.process;
     void *copy = NULL;
     assert_ok(ebb_runtime_make(current.runtime, size_bytes, source, NULL, &copy));
-    assert_false(process->pagemap >= 0 && ebb_os_process_has_pages(process, source, EBB_MIB));
+    ebb_presence left;
+    assert_false(ebb_os_process_presence(process, source, EBB_MIB, &left) && left.file_bytes > 0);
     assert_int_equal(source[EBB_MIB], 2);
     assert_memory_equal(copy, source, size_bytes);
     assert_true(ebb_runtime_free(current.runtime, copy));
@@ -193,6 +217,7 @@ int main(void) {
         cmocka_unit_test(random_shapes_and_budgets_change_nothing),
         cmocka_unit_test(it_works_where_pages_cannot_be_moved),
         cmocka_unit_test(room_can_be_given_back_inside_the_model),
+        cmocka_unit_test(a_chunk_that_never_stops_changing_stays_and_the_others_leave),
         cmocka_unit_test(a_copy_sheds_the_pages_of_a_mapped_file_but_not_what_was_written_there),
         cmocka_unit_test(a_stopped_hold_fails_though_its_stopper_has_brought_all_back),
         cmocka_unit_test(too_little_disk_for_the_next_step_is_named_after_the_first),
