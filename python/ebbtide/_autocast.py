@@ -3,12 +3,12 @@
 Switching that cache off would change the gradient of a weight that is used twice.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ._saving_hooks import mark_like
 from ._tensors import Role
 from ._tier import Tier
 
@@ -38,11 +38,11 @@ def watch_casts(tier: Tier) -> Callable[[], None] | None:
         return None
     pack, unpack = hooks
 
+    @functools.wraps(pack)  # so that others see whose hook it is
     def declare_and_pack(tensor: torch.Tensor) -> object:
         declare_if_cast(tier, tensor)
         return pack(tensor)
 
-    mark_like(declare_and_pack, pack)
     # On top of ours or of a checkpoint's, whichever has the say.
     _autograd._push_saved_tensors_default_hooks(declare_and_pack, unpack)
     return _autograd._pop_saved_tensors_default_hooks  # type: ignore[no-any-return]

@@ -6,8 +6,8 @@ A guard has three parts, since there are three ways to a tensor's bytes:
   again once the guard is off, so it takes the path that it takes with no session.
 - The dispatcher's, which `torch.tensor(weight)`, TorchScript and autograd take. The tensor gets the
   dispatch keys of a subclass with `__torch_dispatch__`.
-- Its bare address, as an extension in C++ takes it. Nothing can step in there, so the storage is
-  *sealed*: asking for its address raises.
+- Its bare address, as an extension in C++ takes it. Nothing can step in there, so the address is
+  withheld: asking for it raises.
 """
 
 import ctypes
@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_leaves
 from ._tensors import plain_type
 
 _C: Any = torch._C
-_SEALED = (
+_WITHHELD = (
     "Ebbtide has put off a change to this tensor, and this access goes around PyTorch's operators. "
     "Pass tensor.data instead of the tensor itself."
 )
@@ -72,20 +72,20 @@ def is_guarded(value: object) -> bool:
     return hasattr(type(value), "_ebbtide_guards")
 
 
-def guard(tensor: torch.Tensor, keeper: Keeper, *, seal: bool) -> None:
+def guard(tensor: torch.Tensor, keeper: Keeper, *, withhold: bool) -> None:
     """The keeper must release the tensor, or forget it when it dies. Repeating does no harm."""
     _keepers[id(tensor)] = keeper
     if not is_guarded(tensor):
         tensor.__class__ = _guarded_class(type(tensor))
     _set_dispatching(tensor, True)
-    if seal and not _another_thread_may_compute():
-        set_sealed(tensor, True)
+    if withhold and not _another_thread_may_compute():
+        withhold_address(tensor, True)
 
 
 def release(tensor: torch.Tensor) -> None:
     if is_guarded(tensor):
         if tensor.is_cpu:
-            set_sealed(tensor, False)
+            withhold_address(tensor, False)
         _set_dispatching(tensor, False)
         tensor.__class__ = type(tensor)._ebbtide_guards  # type: ignore[attr-defined]
     forget(id(tensor))
@@ -95,17 +95,17 @@ def forget(tensor_id: int) -> None:
     _keepers.pop(tensor_id, None)
 
 
-def set_sealed(tensor: torch.Tensor, sealed: bool) -> None:
+def withhold_address(tensor: torch.Tensor, withheld: bool) -> None:
     if not hasattr(_C, "_clear_storage_data_ptr_access_error_msg"):
-        return  # in this PyTorch a seal would be for good
-    if sealed:
-        _C._set_storage_data_ptr_access_error_msg(_C._storage_address(tensor), _SEALED)
+        return  # in this PyTorch it would be for good
+    if withheld:
+        _C._set_storage_data_ptr_access_error_msg(_C._storage_address(tensor), _WITHHELD)
     else:
         _C._clear_storage_data_ptr_access_error_msg(_C._storage_address(tensor))
 
 
 def _another_thread_may_compute() -> bool:
-    """An operator that it has just begun has passed the guard, and a seal would break it."""
+    """An operator that it has just begun has passed the guard, and still needs the address."""
     if threading.active_count() == 1:
         return False
     for thread, frame in sys._current_frames().items():

@@ -35,6 +35,8 @@ _state_keys = itertools.count(1)
 class HostTier:
     """See `Tier`."""
 
+    notices_writes = True
+
     def __init__(self) -> None:
         self._hooked = _allocator.hook_failure() is None
         self._store = HostStored if self._hooked else Copier().store

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_ANNOUNCING_PACKAGES = {"torch", "transformers", "ebbtide"}
 
 
 class Swap(enum.Enum):
@@ -23,6 +24,13 @@ class Rule:
     swap: Swap = Swap.PLANNED
     smallest_bytes: int = 0
     is_layer: bool = False
+
+
+def may_write_unannounced(module: nn.Module) -> bool:
+    """Whether its forward may run a kernel that writes to a weight without counting a version."""
+    code = [module.forward, *module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    packages = {str(getattr(part, "__module__", "")).partition(".")[0] for part in code}
+    return not packages <= _ANNOUNCING_PACKAGES
 
 
 def own_tensors(module: nn.Module) -> list[torch.Tensor]:

@@ -85,7 +85,7 @@ class Pending:
             if key in self._by_storage:  # else the change works on a copy
                 guarded = self._guard_of(tensor) or _Guarded(key, entry.may_wait)
                 self._guarded[id(tensor)] = guarded
-                _guard.guard(tensor, self, seal=guarded.is_sole_holder and tensor.is_cpu)
+                _guard.guard(tensor, self, withhold=guarded.is_sole_holder and tensor.is_cpu)
 
     def finish_urgent(self) -> None:
         """Make the changes that may not wait."""
@@ -115,7 +115,7 @@ class Pending:
             return
         try:
             if gradient.is_cpu:
-                _guard.set_sealed(gradient, False)
+                _guard.withhold_address(gradient, False)
             with torch._C.DisableTorchFunctionSubclass():
                 yield
         finally:

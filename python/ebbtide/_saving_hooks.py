@@ -5,7 +5,6 @@ hooks as the user's in three places, and each is met here.
 """
 
 import functools
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
@@ -33,12 +32,6 @@ def may_push() -> bool:
 def mark_as_ours(pack: Any) -> None:
     """Selective checkpointing refuses a user's hooks around it, and looks past those marked so."""
     pack._checkpoint_internal, pack._user_hooks, pack._ebbtide_own = True, None, True
-
-
-def mark_like(wrapper: Any, pack: Callable[..., object]) -> None:
-    for name in ("_checkpoint_internal", "_user_hooks", "_ebbtide_own"):
-        if hasattr(pack, name):
-            setattr(wrapper, name, getattr(pack, name))
 
 
 def let_transforms_pass(undo: ExitStack) -> None:

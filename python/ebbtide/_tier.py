@@ -20,6 +20,9 @@ class Stored(Protocol):
 class Tier(Protocol):
     """A session's runtime, in terms of tensors. A `key` is the same in every step."""
 
+    #: Whether a write to a tensor that is held for reading is noticed, whoever makes it.
+    notices_writes: bool
+
     def check_model(self, model: torch.nn.Module) -> None:
         """Raise Error if this model cannot be attached."""
 

@@ -167,6 +167,20 @@ def zeroing_in_place(model, optimizer):
     optimizer.zero_grad(set_to_none=False)
 
 
+def editing_after_clipping(model, optimizer):
+    optimizer.clip_grad_norm_(0.01)
+    for layer in model.layers[::2]:
+        layer.mlp.up.weight.grad.add_(1e-5)
+    assert nn.utils.get_total_norm([model.head.weight.grad]).item() < 0.01
+    optimizer.step()
+    model.zero_grad(set_to_none=False)
+
+
+@case(False, True)
+def gradients_read_as_clipped(overlap):
+    assert_same_as_plain(overlap=overlap, run_update=editing_after_clipping, steps=2)
+
+
 @case("set_to_none", "in_place")
 def overlap(zeroing):
     run_update = update if zeroing == "set_to_none" else zeroing_in_place
@@ -344,12 +358,25 @@ class Clamping(nn.Linear):
         return super().forward(x)
 
 
+class Tracelessly(nn.Linear):
+    """Writes to its weight as a custom kernel does: PyTorch counts no version."""
+
+    def forward(self, x):
+        with (
+            torch.no_grad(),
+            torch.autograd.grad_mode._unsafe_preserve_version_counter(self.weight),
+        ):
+            self.weight.mul_(0.9)
+        return super().forward(x)
+
+
 class SelfEditing(LanguageModel):
     def __init__(self, width, depth):
         super().__init__(width, depth)
         self.embedding.max_norm = 1.0
         self.embedding.requires_grad_(False)
         self.layers[0].mlp.up = Clamping(width, 4 * width).requires_grad_(False)
+        self.layers[1].mlp.up = Tracelessly(width, 4 * width).requires_grad_(False)
 
 
 @case()

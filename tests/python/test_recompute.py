@@ -20,7 +20,7 @@ from ebbtide._recompute import fingerprint, snapshot
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.modules.module import register_module_forward_hook
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from training import assert_same_tensors
 
 POLICY = ebbtide.Policy(recompute_layers="all", recompute_modules=["mlp"])
@@ -131,6 +131,31 @@ def drawing(self, hidden):
     return hidden * (shared + own)
 
 
+class Weighting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, weight):
+        ctx.save_for_backward(hidden, weight)
+        return hidden * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        hidden, weight = ctx.saved_tensors
+        return gradient * weight * weight.gain, (gradient * hidden).sum(0)
+
+
+def with_an_attribute():
+    mlp = Mlp(lambda self, hidden: Weighting.apply(hidden, self.up.bias))
+    mlp.up.bias.gain = 3
+    return mlp
+
+
+def selectively(_, hidden):
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.aten.cos.default])
+
+    return checkpoint(lambda x: x.cos().exp(), hidden, use_reentrant=False, context_fn=contexts)
+
+
 def square():
     return nn.Linear(2 * WIDTH, 2 * WIDTH)
 
@@ -163,6 +188,19 @@ STATEFUL = {
 @pytest.mark.parametrize("kind", STATEFUL)
 def test_state_changes_once_and_both_runs_see_the_same(kind):
     assert_same(STATEFUL[kind])
+
+
+@pytest.mark.parametrize(
+    "make_mlp",
+    [
+        with_an_attribute,
+        lambda: Mlp(selectively),
+        lambda: Mlp(lambda _, hidden: torch.func.grad(lambda x: x.cos().sum())(hidden)),
+    ],
+    ids=["attribute", "selective checkpoint", "func.grad"],
+)
+def test_what_hooks_would_disturb_works_inside(make_mlp):
+    assert_same(make_mlp, lambda model: loss_of(model).backward())
 
 
 def test_experts_count_and_log_once():

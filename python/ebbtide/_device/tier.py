@@ -59,6 +59,8 @@ class _Saved:
 class DeviceTier:
     """See `Tier`. Tensors on the CPU are left to the host's tier, which hears of no step."""
 
+    notices_writes = False
+
     def __init__(self, device_memory: Size, *, disk: Sequence[object]) -> None:
         parse_size(device_memory, name="device_memory")
         try:

@@ -5,6 +5,7 @@ can start from the same state. If not, the tensors are stored as they would be w
 """
 
 import functools
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -337,6 +338,7 @@ def _set_hooks(table: dict[int, Any], hooks: dict[int, Any]) -> None:
 
 def _home(function: Any) -> str:
     """The name of the Python module that defines it."""
+    function = inspect.unwrap(function)
     return getattr(getattr(function, "func", function), "__module__", None) or ""
 
 
