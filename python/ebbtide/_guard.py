@@ -13,7 +13,6 @@ A guard has three parts, since there are three ways to a tensor's bytes:
 import ctypes
 import functools
 import sys
-import threading
 from typing import Any, Protocol
 
 import torch
@@ -31,8 +30,6 @@ _WITHHELD = (
 )
 # A TensorImpl is longer than this, and has its dispatch keys near its end.
 _SEARCHED_BYTES = 192
-# A thread that is in one of the standard library's functions of these names is waiting.
-_WAITS = frozenset(("wait", "_wait_for_tstate_lock", "join", "select", "_worker", "_recv"))
 
 # These methods and properties tell nothing of the elements, and give no way to them.
 _WITHOUT_ELEMENTS = frozenset(
@@ -65,27 +62,24 @@ def can_guard(tensor: torch.Tensor) -> bool:
         kind.__torch_function__ is nn.Parameter.__torch_function__
         and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     )
-    return is_passive and _dispatch_keys() is not None
+    can_withhold = hasattr(_C, "_clear_storage_data_ptr_access_error_msg")
+    return is_passive and can_withhold and _dispatch_keys() is not None
 
 
 def is_guarded(value: object) -> bool:
     return hasattr(type(value), "_ebbtide_guards")
 
 
-def guard(tensor: torch.Tensor, keeper: Keeper, *, withhold: bool) -> None:
+def guard(tensor: torch.Tensor, keeper: Keeper) -> None:
     """The keeper must release the tensor, or forget it when it dies. Repeating does no harm."""
     _keepers[id(tensor)] = keeper
     if not is_guarded(tensor):
         tensor.__class__ = _guarded_class(type(tensor))
     _set_dispatching(tensor, True)
-    if withhold and not _another_thread_may_compute():
-        withhold_address(tensor, True)
 
 
 def release(tensor: torch.Tensor) -> None:
     if is_guarded(tensor):
-        if tensor.is_cpu:
-            withhold_address(tensor, False)
         _set_dispatching(tensor, False)
         tensor.__class__ = type(tensor)._ebbtide_guards  # type: ignore[attr-defined]
     forget(id(tensor))
@@ -95,25 +89,12 @@ def forget(tensor_id: int) -> None:
     _keepers.pop(tensor_id, None)
 
 
-def withhold_address(tensor: torch.Tensor, withheld: bool) -> None:
-    if not hasattr(_C, "_clear_storage_data_ptr_access_error_msg"):
-        return  # in this PyTorch it would be for good
+def withhold_address(storage_id: int, withheld: bool) -> None:
+    """This breaks an operator that another thread began before the guard was on."""
     if withheld:
-        _C._set_storage_data_ptr_access_error_msg(_C._storage_address(tensor), _WITHHELD)
+        _C._set_storage_data_ptr_access_error_msg(storage_id, _WITHHELD)
     else:
-        _C._clear_storage_data_ptr_access_error_msg(_C._storage_address(tensor))
-
-
-def _another_thread_may_compute() -> bool:
-    """An operator that it has just begun has passed the guard, and still needs the address."""
-    if threading.active_count() == 1:
-        return False
-    for thread, frame in sys._current_frames().items():
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        is_waiting = package in sys.stdlib_module_names and frame.f_code.co_name in _WAITS
-        if thread != threading.get_ident() and not is_waiting:
-            return True
-    return False
+        _C._clear_storage_data_ptr_access_error_msg(storage_id)
 
 
 @functools.cache

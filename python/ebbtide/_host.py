@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 import torch
 
-from . import _allocator, _native
+from . import _allocator, _guard, _native
 from ._arrays import LiveArrays
 from ._errors import Error
 from ._host_saved import Copier, HostStored
@@ -25,6 +25,7 @@ from ._tensors import (
     is_movable,
     is_plain,
     storage_address,
+    storage_id,
     storage_of,
 )
 
@@ -61,6 +62,9 @@ class HostTier:
             return False
         storage = tensor.untyped_storage()
         return _owns_its_memory(storage) and not storage.is_shared()
+
+    def withhold_address(self, tensor: torch.Tensor, withheld: bool) -> None:
+        _guard.withhold_address(storage_id(tensor), withheld)
 
     def blank_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
         return _blank(Layout(gradient.dtype, gradient.shape, gradient.stride()))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from . import _guard
+from . import _guard, _threads
 from ._ranks import local
 from ._tensors import has_strides, is_dense
 from ._tier import Scaling, Tier, Update
@@ -85,11 +85,17 @@ class Pending:
             if key in self._by_storage:  # else the change works on a copy
                 guarded = self._guard_of(tensor) or _Guarded(key, entry.may_wait)
                 self._guarded[id(tensor)] = guarded
-                _guard.guard(tensor, self, withhold=guarded.is_sole_holder and tensor.is_cpu)
+                _guard.guard(tensor, self)
 
     def finish_urgent(self) -> None:
-        """Make the changes that may not wait."""
+        """Make the changes that may not wait, and complete the guards of the others."""
         entries = [*self._updates.items(), *self._scalings.items()]
+        waiting = [tensor for _, entry in entries if entry.may_wait for tensor in entry.tensors()]
+        if waiting and not _threads.others_have_moved_on():
+            self.finish_all()
+            return
+        for tensor in waiting:
+            self._withhold_address(tensor, True)
         self._finish([change for change, entry in entries if not entry.may_wait])
 
     def guard_urgent(self) -> None:
@@ -114,13 +120,11 @@ class Pending:
             yield
             return
         try:
-            if gradient.is_cpu:
-                _guard.withhold_address(gradient, False)
+            self._withhold_address(gradient, False)
             with torch._C.DisableTorchFunctionSubclass():
                 yield
         finally:
-            if scaling := self._scaling(gradient):
-                self._guard_tensors(self._scalings[scaling])
+            self._withhold_address(gradient, True)
 
     # Making them
 
@@ -203,7 +207,12 @@ class Pending:
         self._updates.pop(change, None)
         self._scalings.pop(change, None)
 
+    def _withhold_address(self, tensor: torch.Tensor, withheld: bool) -> None:
+        if (guarded := self._guard_of(tensor)) and guarded.is_sole_holder:
+            self._tier.withhold_address(tensor, withheld)
+
     def _release(self, tensor: torch.Tensor) -> None:
+        self._withhold_address(tensor, False)
         _guard.release(tensor)
         self._guarded.pop(id(tensor), None)
 

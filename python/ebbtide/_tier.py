@@ -37,6 +37,9 @@ class Tier(Protocol):
     def is_sole_holder(self, tensor: torch.Tensor) -> bool:
         """Whether this tensor can be paged, and nothing but it leads to its memory."""
 
+    def withhold_address(self, tensor: torch.Tensor, withheld: bool) -> None:
+        """Have PyTorch raise when it is asked for the address of this sole holder's memory."""
+
     def blank_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
         """Zeros like this dense gradient, which need not take memory yet."""
 

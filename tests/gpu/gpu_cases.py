@@ -181,6 +181,16 @@ def gradients_read_as_clipped(overlap):
     assert_same_as_plain(overlap=overlap, run_update=editing_after_clipping, steps=2)
 
 
+@case()
+def the_bare_address_of_a_weight_that_awaits_its_update_is_refused():
+    def peek(model, optimizer):
+        update(model, optimizer)
+        with raises(RuntimeError, "put off a change"), torch._C.DisableTorchFunction():
+            model.layers[0].mlp.up.weight.data_ptr()
+
+    train(device_memory=2 * plain().peak_bytes, overlap=True, run_update=peek, steps=1)
+
+
 @case("set_to_none", "in_place")
 def overlap(zeroing):
     run_update = update if zeroing == "set_to_none" else zeroing_in_place

@@ -124,9 +124,11 @@ def test_the_first_use_of_a_weight_its_gradient_or_its_state_sees_the_step(use):
 
 
 def test_a_bare_address_is_refused_and_not_stale():
-    with ebbtide.Session("100%") as session:
-        job, other = Job(session), torch.empty(0)
+    with ebbtide.Session("100%") as session, ThreadPoolExecutor(1) as thread:
+        job, other, done = Job(session), torch.empty(0), threading.Event()
+        thread.submit(done.wait, 10)  # a thread that sleeps is in no operator
         job.step()
+        done.set()
         other.data = job.weight  # no function of Python's or of the dispatcher's sees this
         with pytest.raises(RuntimeError, match="put off a change"):
             other.sum()

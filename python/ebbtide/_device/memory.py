@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .. import _guard
 from .._tensors import DTYPE_CODES, Layout
 from .._tier import UpdateOptions
 from . import arithmetic, cuda
@@ -46,6 +47,7 @@ class Memory:
         #: For a gradient, which fills the storage.
         self.dtype = torch.uint8
         self.norm: torch.Tensor | None = None
+        self._is_withheld = False
         _by_storage[storage._cdata] = self
 
     def followers(self) -> list[torch.Tensor]:
@@ -59,17 +61,26 @@ class Memory:
     def was_resized(self) -> bool:
         """By its user, so that the runtime's address is wrong."""
         storage = self.storage
-        return bool(self.address) and (storage.nbytes(), storage.data_ptr()) != (
-            self.size_bytes,
-            self.address,
-        )
+        if not self.address or self._is_withheld:
+            return False
+        return (storage.nbytes(), storage.data_ptr()) != (self.size_bytes, self.address)
+
+    def withhold_address(self, withheld: bool) -> None:
+        """For a guard. While the bytes are away, their storage raises anyway."""
+        self._is_withheld = withheld
+        if self.address:
+            _guard.withhold_address(self.storage._cdata, withheld)
 
     def arrive(self, storage: torch.UntypedStorage) -> None:
         self._move_to(storage)
         self.address = storage.data_ptr()
+        if self._is_withheld:
+            self.withhold_address(True)
 
     def leave(self) -> None:
         old = self.storage
+        if self._is_withheld:
+            _guard.withhold_address(old._cdata, False)
         self._move_to(cuda.backend.storage_at(0, self.size_bytes, old.device))
         self.address = 0
         self.forbid()

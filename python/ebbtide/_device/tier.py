@@ -143,6 +143,12 @@ class DeviceTier:
                 return False
             return len(block.memory.followers()) == 1 and not block.memory.has_strays()
 
+    def withhold_address(self, tensor: torch.Tensor, withheld: bool) -> None:
+        if block := block_of(tensor):
+            block.memory.withhold_address(withheld)
+        else:
+            self._host.withhold_address(tensor, withheld)
+
     def blank_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
         old = block_of(gradient)
         if old is None:

@@ -137,7 +137,11 @@ class _Scaling:
         block = self._memory if isinstance(self._memory, Block) else None
         loan = block and block.runtime.acquire([block], block.key + 2, True)
         with Uninterrupted():
-            self._layout.on(self.storages[0]).mul_(self.factor)
+            storage = self.storages[0]
+            if block:  # whose own storage withholds its address
+                memory = block.memory
+                storage = cuda.backend.storage_at(memory.address, memory.size_bytes, storage.device)
+            self._layout.on(storage).mul_(self.factor)
             self.has_begun = True
         del loan
 
