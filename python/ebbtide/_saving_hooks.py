@@ -5,6 +5,7 @@ hooks as the user's in three places, and each is met here.
 """
 
 import functools
+import threading
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
@@ -15,9 +16,20 @@ from torch.autograd.function import BackwardCFunction
 
 from . import _paging
 from ._saved import SavedTensor
+from ._tensors import Layout, storage_id
 
 _autograd: Any = torch._C._autograd
 _FUNCTION: Any = torch._C._FunctionBase
+
+_Unpacked = list[tuple[SavedTensor, torch.Tensor]]
+
+
+class _Asking(threading.local):
+    #: Collects while a Function asks for its saved tensors.
+    unpacked: _Unpacked | None = None
+
+
+_asking = _Asking()
 
 
 def may_push() -> bool:
@@ -49,25 +61,43 @@ def let_transforms_pass(undo: ExitStack) -> None:
 @functools.cache
 def give_functions_their_tensors() -> None:
     """Autograd wraps what a hook unpacks in a new object. For good: graphs outlive sessions."""
-    torch._dynamo.eval_frame.skip_code(_saved_tensors.__code__)
     BackwardCFunction.saved_tensors = property(_saved_tensors)  # type: ignore[assignment]
 
 
-def _saved_tensors(context: Any) -> tuple[Any, ...]:
-    packed = [raw and raw.data for raw in context._raw_saved_tensors]
-    tensors: tuple[Any, ...] = _FUNCTION.saved_tensors.__get__(context)
-    if SavedTensor not in map(type, packed):
-        return tensors
-    return _as_saved(packed, tensors)
+def note_unpacked(saved: SavedTensor, tensor: torch.Tensor) -> None:
+    if _asking.unpacked is not None:
+        _asking.unpacked.append((saved, tensor))
 
 
 @_disable_dynamo
-def _as_saved(packed: list[object], tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+def _saved_tensors(context: Any) -> tuple[Any, ...]:
+    unpacked: _Unpacked = []
+    outer = _asking.unpacked
+    try:
+        _asking.unpacked = unpacked
+        tensors: tuple[Any, ...] = _FUNCTION.saved_tensors.__get__(context)
+    finally:
+        _asking.unpacked = outer
+    if not unpacked:
+        return tensors
+    # Other hooks may have supplied some of the tensors, and have unpacked others to do so.
+    by_data: dict[object, list[SavedTensor]] = {}
+    for saved, tensor in reversed(unpacked):
+        by_data.setdefault(_data_of(tensor), []).append(saved)
     given = [
-        saved.as_saved(tensor) if type(saved) is SavedTensor else tensor
-        for saved, tensor in zip(packed, tensors, strict=True)
+        found.pop().as_saved(tensor) if (found := by_data.get(_data_of(tensor))) else tensor
+        for tensor in tensors
     ]
     if _paging.tracker:  # what was unpacked is what keeps the bytes in memory
         replaced = (old for old, new in zip(tensors, given, strict=True) if old is not new)
         _paging.tracker.backward.keep_for_this_node(list(replaced))
     return tuple(given)
+
+
+def _data_of(tensor: torch.Tensor | None) -> object:
+    with torch._C.DisableTorchFunction():
+        if tensor is None or tensor.is_nested:
+            return tensor is None
+        if not torch._C._has_storage(tensor):
+            return tensor.layout, tensor.shape
+        return storage_id(tensor), Layout.of(tensor)

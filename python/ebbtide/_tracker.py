@@ -321,6 +321,7 @@ class Tracker:
         with torch._C.DisableTorchFunction():
             tensor = saved.unpack(self._fetch)
         self.pending.finish_for((tensor,))  # one that was saved as `.data` has no version to tell
+        _saving_hooks.note_unpacked(saved, tensor)
         return tensor
 
     def _fetch(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -98,6 +98,7 @@ def test_a_gradient_with_a_view_is_clipped_at_once():
         assert (array**2).sum() == pytest.approx(1)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="no tensor can be guarded")
 def test_gradients_on_disk_are_not_read_to_be_clipped_and_go_when_they_are_dropped():
     train(heavy_model, light_pass, steps=1)
     with tight_session(32) as session:

@@ -19,6 +19,8 @@ from torch import nn
 
 WIDTH = 96  # the least whose square can be paged
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="no tensor can be guarded")
+
 
 class Job:
     def __init__(self, session):

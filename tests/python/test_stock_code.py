@@ -253,7 +253,8 @@ def test_attach_cuts_no_view(source, tmp_path):
     optimizer = ebbtide.AdamW(model.parameters(), lr=0.1, overlap=True)
     with ebbtide.Session("100%") as session:
         session.attach(model, optimizer)
-        assert bool(session.report().parameters.total_bytes) == (source == "file")
+        can_move = source == "file" and hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+        assert bool(session.report().parameters.total_bytes) == can_move
         differentiate(model, torch.ones(1, WIDTH))
         optimizer.step()
         assert views["weight"].tolist() == model.weight.tolist()
