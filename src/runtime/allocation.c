@@ -18,7 +18,8 @@ static bool in_parallel_region(void) {
 }
 
 /* An operator allocates before it computes, so on the driver's thread nothing is being written and
- * live blocks may leave. Not so while a model is being loaded, perhaps by several threads. */
+ * live blocks may leave. Not so while a model is being loaded, perhaps by other threads' system
+ * calls. */
 static ebb_reach allocator_reach(const ebb_runtime *runtime) {
     bool safe = runtime->session.training && ebb_is_driver(runtime) && !in_parallel_region();
     return safe ? EBB_REACH_ALL : EBB_REACH_ACTIVATIONS;

@@ -8,17 +8,16 @@ static bool covers(ebb_range range, const ebb_chunk *chunk) {
     return range.offset_bytes <= start && end - range.offset_bytes <= range.size_bytes;
 }
 
-/* A resident chunk too: it might leave first, and be read back from a damaged copy. But only the
- * driver's holds give a blank chunk its pages within the budget. */
-static bool is_worth_discarding(const ebb_runtime *runtime, const ebb_chunk *chunk) {
-    return chunk->damaged || (ebb_is_driver(runtime) && ebb_block_is_live(chunk->block) &&
-                              chunk->state != EBB_BLANK && chunk->pins == 0);
+/* A resident chunk too: it might leave first, and be read back from a damaged copy. */
+static bool is_worth_discarding(const ebb_chunk *chunk) {
+    return chunk->damaged ||
+           (ebb_block_is_live(chunk->block) && chunk->state != EBB_BLANK && chunk->pins == 0);
 }
 
 static ebb_status discard(ebb_runtime *runtime, ebb_range range) {
     ebb_span span = ebb_span_of(runtime, range);
     for (ebb_chunk *chunk = span.first; chunk < span.end; chunk++) {
-        if (covers(range, chunk) && is_worth_discarding(runtime, chunk)) {
+        if (covers(range, chunk) && is_worth_discarding(chunk)) {
             ebb_status status = ebb_store_blank(&runtime->store, chunk);
             ebb_reshelve(runtime, chunk);
             EBB_TRY(status);

@@ -32,17 +32,6 @@ void ebb_hold_add(ebb_runtime *runtime, ebb_hold *hold, ebb_span span, bool writ
     }
 }
 
-/* A live chunk is right at its address wherever it is, so another thread can read it there. But a
- * writer may be a system call, and must not be in the way of a later fetch. */
-static bool should_fetch(const ebb_runtime *runtime, const ebb_span *span) {
-    return span->block->movable &&
-           (ebb_is_driver(runtime) || span->write || !ebb_block_is_live(span->block));
-}
-
-static ebb_reach hook_reach(const ebb_runtime *runtime, bool write) {
-    return ebb_is_driver(runtime) || write ? EBB_REACH_ALL : EBB_REACH_ACTIVATIONS;
-}
-
 bool ebb_hold_request(ebb_runtime *runtime, ebb_hold *hold) {
     ebb_session *session = &runtime->session;
     bool missed = false;
@@ -50,8 +39,8 @@ bool ebb_hold_request(ebb_runtime *runtime, ebb_hold *hold) {
         if (chunk->state == EBB_ABSENT && ebb_heed_interrupt(runtime) != EBB_OK) {
             return false; /* waiting for the hold will say so */
         }
-        if (chunk->state == EBB_ABSENT && should_fetch(runtime, span)) {
-            (void)ebb_make_room(runtime, chunk->size_bytes, hook_reach(runtime, span->write));
+        if (chunk->state == EBB_ABSENT && chunk->block->movable) {
+            (void)ebb_make_room(runtime, chunk->size_bytes, EBB_REACH_ALL);
             ebb_defer(runtime, ebb_store_start_fetch(&runtime->store, chunk));
             session->missed_bytes += chunk->called ? 0 : chunk->size_bytes;
             missed |= !chunk->called;
@@ -64,7 +53,7 @@ bool ebb_hold_request(ebb_runtime *runtime, ebb_hold *hold) {
 static ebb_status bring_in(ebb_runtime *runtime, ebb_chunk *chunk, bool write) {
     ebb_store *store = &runtime->store;
     if (chunk->state == EBB_BLANK) {
-        (void)ebb_make_room(runtime, chunk->size_bytes, hook_reach(runtime, write));
+        (void)ebb_make_room(runtime, chunk->size_bytes, EBB_REACH_ALL);
         ebb_store_populate(store, chunk);
     }
     if (chunk->state == EBB_ABSENT) {
@@ -93,7 +82,7 @@ static ebb_status bring_all_in(ebb_runtime *runtime, ebb_hold *hold) {
             EBB_TRY(ebb_heed_interrupt(runtime));
         }
         bool awaited = chunk->state == EBB_FETCHING;
-        if (should_fetch(runtime, span)) {
+        if (chunk->block->movable) {
             EBB_TRY(bring_in(runtime, chunk, span->write));
         }
         if (drives && awaited) {

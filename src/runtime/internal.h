@@ -100,7 +100,7 @@ typedef struct ebb_session {
     bool state_placed;
     bool norm_unused; /* the last step did not ask for the gradient norm */
     bool norm_asked;
-    bool strays_left; /* written pages await the driver's next sweep */
+    bool strays_left; /* there is work for the driver's next sweep */
 
     ebb_recorder recorder;
     ebb_recorder previous;
@@ -228,7 +228,7 @@ void ebb_stop_sweeper(ebb_runtime *runtime);
 /* A live chunk is trapped as it leaves, which fails a system call that is writing to it. */
 typedef enum ebb_reach {
     EBB_REACH_ACTIVATIONS, /* all that is harmless at any time */
-    EBB_REACH_ALL          /* live blocks too: at the driver's hooks, and for a write hold */
+    EBB_REACH_ALL          /* live blocks too: for a hold, and at the driver's hooks */
 } ebb_reach;
 
 /* Puts a chunk at the end of the shelf that its state calls for. */

@@ -1,9 +1,8 @@
 /* The runtime: it hears what a training step does, records it, follows the plan made from the step
  * before, and keeps the budget.
  *
- * One lock guards it, and any thread may call, and read or write a live tensor at any time. Only
- * the driver, the thread that runs the model, follows the plan: for the others a hold for reading
- * merely keeps what is resident where it is.
+ * One lock guards it. Any thread may call, and may read or write a live tensor at any time. Only
+ * the driver, the thread that runs the model, follows the plan; the others fetch on demand.
  *
  * Calls that may take long can be interrupted, and then repeated: see base/interrupt.h.
  *

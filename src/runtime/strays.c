@@ -77,7 +77,6 @@ void ebb_write_back(ebb_runtime *runtime, ebb_batch *batch, ebb_chunk *chunk) {
 typedef struct sweep {
     ebb_batch batch;
     size_t spared_bytes;
-    bool found;
 } sweep;
 
 /* A few chunks that are written in part are left for their next fetch. That saves a round trip, and
@@ -89,39 +88,55 @@ static bool spare(sweep *self, const ebb_chunk *chunk, ebb_presence pages) {
     return spared;
 }
 
-static void sweep_chunk(ebb_runtime *runtime, sweep *self, ebb_chunk *chunk) {
-    ebb_store *store = &runtime->store;
-    ebb_presence pages = ebb_store_stray_pages(store, chunk);
-    bool shared = chunk->mapping == EBB_MAPPED_SHARED;
-    if (pages.own_bytes + pages.file_bytes == 0 || (chunk->writers > 0 && !shared)) {
-        return;
+/* Once it has been filled and is live, what was born on disk gets its checksum. */
+static bool sweep_shared(ebb_runtime *runtime, ebb_chunk *chunk, bool has_pages) {
+    chunk->filled |= has_pages;
+    bool is_due = chunk->filled && ebb_block_is_live(chunk->block) && chunk->writers == 0;
+    if (is_due && ebb_is_driver(runtime)) {
+        ebb_defer(runtime, ebb_store_seal(&runtime->store, chunk));
+    } else if (has_pages) {
+        runtime->session.strays_left |= is_due;
+        ebb_defer(runtime, ebb_store_shed(&runtime->store, chunk));
     }
-    if (shared && ebb_block_is_live(chunk->block) && chunk->writers == 0 &&
-        ebb_is_driver(runtime)) {
-        ebb_defer(runtime, ebb_store_seal(store, chunk));
-    } else if (shared || pages.own_bytes == 0) {
-        ebb_defer(runtime, ebb_store_shed(store, chunk));
-    } else if (!ebb_is_driver(runtime)) {
+    return has_pages;
+}
+
+/* True if it took pages out of the process. */
+static bool sweep_chunk(ebb_runtime *runtime, sweep *self, ebb_chunk *chunk) {
+    ebb_presence pages = ebb_store_stray_pages(&runtime->store, chunk);
+    bool has_pages = pages.own_bytes + pages.file_bytes > 0;
+    if (chunk->mapping == EBB_MAPPED_SHARED) {
+        return sweep_shared(runtime, chunk, has_pages);
+    }
+    if (!has_pages || chunk->writers > 0) {
+        return false;
+    }
+    if (pages.own_bytes == 0) {
+        ebb_defer(runtime, ebb_store_shed(&runtime->store, chunk));
+        return true;
+    }
+    if (!ebb_is_driver(runtime)) {
         runtime->session.strays_left = true;
-        return;
-    } else if (ebb_may_write_back(chunk) && !spare(self, chunk, pages)) {
-        ebb_write_back(runtime, &self->batch, chunk);
-    } else {
-        return;
+        return false;
     }
-    self->found = true;
+    if (!ebb_may_write_back(chunk) || spare(self, chunk, pages)) {
+        return false;
+    }
+    ebb_write_back(runtime, &self->batch, chunk);
+    return true;
 }
 
 static bool sweep_chunks(ebb_runtime *runtime) {
     sweep self = {0};
+    bool found = false;
     runtime->session.strays_left = false;
     EBB_EACH_BLOCK (block, &runtime->store) {
         for (size_t i = 0; !block->stranded && i < block->chunk_count; i++) {
-            sweep_chunk(runtime, &self, &block->chunks[i]);
+            found |= sweep_chunk(runtime, &self, &block->chunks[i]);
         }
     }
     ebb_write_back_batch(runtime, &self.batch);
-    return self.found;
+    return found;
 }
 
 bool ebb_sweep(ebb_runtime *runtime, ebb_usage *usage) {

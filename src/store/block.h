@@ -68,6 +68,7 @@ typedef struct ebb_chunk {
     bool called;      /* its fetch was asked for ahead of its use */
     ebb_placement placement;
     size_t open_use;    /* 1 + the index of the use being recorded */
+    bool filled;        /* it has been touched while mapped shared */
     size_t stray_bytes; /* written while on disk, as the sweeper last saw it */
     uint64_t stray_ns;  /* when it saw that grow */
 } ebb_chunk;

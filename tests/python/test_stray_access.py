@@ -132,6 +132,29 @@ def test_stray_access_does_not_excuse_damage(touch, disk_folder, tmp_path):
             session.close()
 
 
+def test_a_save_on_another_thread_finds_damage(disk_folder, tmp_path):
+    with evicted_layers(path=disk_folder) as (session, model), ThreadPoolExecutor(1) as thread:
+        damage_swap_space(disk_folder)
+        with pytest.raises(ebbtide.StorageError, match="a parameter was damaged"):
+            thread.submit(ebbtide.save, tmp_path, model[0]).result()
+        with pytest.raises(ebbtide.StorageError, match="damaged"):
+            session.close()
+
+
+def test_a_weight_that_was_filled_on_disk_has_a_checksum(disk_folder):
+    with tight_session(24, path=disk_folder) as session:
+        values = [torch.ones(WIDTH, WIDTH) for _ in range(8)]
+        session.report()
+        layer = nn.Linear(WIDTH, WIDTH, bias=False, device="meta")
+        layer.weight = nn.Parameter(values[-1])
+        assert is_evicted(layer.weight)
+        damage_swap_space(disk_folder)
+        with pytest.raises(ebbtide.StorageError, match="a parameter was damaged"):
+            layer(torch.ones(WIDTH))
+        with pytest.raises(ebbtide.StorageError, match="damaged"):
+            session.close()
+
+
 def test_a_write_that_the_kernel_pages_out_is_no_damage():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of a folder in memory
@@ -200,7 +223,13 @@ def test_a_real_segmentation_fault_is_reported_once_and_kills():
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with tests.evicted_layers() as (_, model):
             faulthandler.enable()
+            def write_to_all(*_):
+                for weight in model.parameters():
+                    weight.data[0] = 0
+            for layer in model:
+                layer.register_forward_hook(write_to_all)
             tests.one_pass(model)
+            print("so far so good", flush=True)
             ctypes.string_at(0)
     """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -211,5 +240,5 @@ def test_a_real_segmentation_fault_is_reported_once_and_kills():
         timeout=120,
         check=False,
     )
-    assert done.returncode == -signal.SIGSEGV
+    assert (done.stdout, done.returncode) == (b"so far so good\n", -signal.SIGSEGV)
     assert done.stderr.count(b"Fatal Python error") == 1
