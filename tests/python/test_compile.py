@@ -120,6 +120,7 @@ def test_a_whole_graph_is_right_with_its_state_offloaded_or_points_to_layers():
         train(whole_model, one_pass, session=tight_session(32), steps=1)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="no tensor can be guarded")
 def test_compiled_layers_are_updated_one_by_one_and_stay_compiled():
     def make_model():
         model = LanguageModel(width=128, depth=2)
