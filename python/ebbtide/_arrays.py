@@ -5,10 +5,13 @@ import gc
 import inspect
 import sys
 import traceback
+from collections.abc import Iterator
 
 import torch
 
 _UNTRACKED = (dict, tuple)
+# So that the search takes little memory.
+_BATCH = 4096
 
 
 class LiveArrays:
@@ -24,16 +27,19 @@ class LiveArrays:
         if numpy is None:
             return []
         byte_bounds = getattr(numpy.lib, "array_utils", numpy).byte_bounds
-        bounds = []
-        found = gc.get_referents(*gc.get_objects()) + _variables()
-        while found:
-            bounds += [byte_bounds(item) for item in found if issubclass(type(item), numpy.ndarray)]
-            # The collector lists no container that holds only arrays and numbers.
-            hidden = [
-                item for item in found if type(item) in _UNTRACKED and not gc.is_tracked(item)
-            ]
-            found = gc.get_referents(*hidden)
-        return bounds
+        return [byte_bounds(array) for array in _instances(numpy.ndarray)]
+
+
+def _instances(kind: type) -> Iterator[object]:
+    containers = [*gc.get_objects(), _variables()]
+    while containers:
+        found = gc.get_referents(*containers[-_BATCH:])
+        del containers[-_BATCH:]
+        yield from (item for item in found if issubclass(type(item), kind))
+        # The collector lists no container that holds only arrays and numbers.
+        containers += [
+            item for item in found if type(item) in _UNTRACKED and not gc.is_tracked(item)
+        ]
 
 
 def _variables() -> list[object]:

@@ -89,8 +89,10 @@ class HostTier:
     ) -> None:
         """Give one storage a copy of its bytes that the pool owns, under it, so that every view
         follows, known to us or not. Memory that has a user who would not follow stays as it is."""
+        has_views = has_other_holders(sharers[0], tensors=len(set(map(id, sharers))))
         storage = sharers[0].untyped_storage()
-        if storage.is_shared() or (not storage.resizable() and arrays.overlap(storage)):
+        may_be_lent = has_views or not storage.resizable()
+        if storage.is_shared() or (may_be_lent and arrays.overlap(storage)):
             return
         if storage.resizable() and self._hooked:
             storage.resize_(storage.nbytes())
@@ -99,12 +101,13 @@ class HostTier:
                 _native.vacate()
                 return
         if hasattr(storage, "_swap_data_ptr_"):
-            storage._swap_data_ptr_(_copy_in_pool(storage, role, key))
+            other = _copy_in_pool(storage, role, key)
+            storage._swap_data_ptr_(other)
             _mark_as_owner(storage)
-            return
-        del storage  # in an older PyTorch, only the tensors that we know can be rebound
-        if not has_other_holders(sharers[0], tensors=len(set(map(id, sharers)))):
-            copy = _copy_in_pool(sharers[0].untyped_storage(), role, key)
+            if has_views:  # a slice of the storage would still point into the old memory
+                vars(storage)["_ebbtide_old_memory"] = other
+        elif not has_views:  # an older PyTorch can only rebind the tensors that we know
+            copy = _copy_in_pool(storage, role, key)
             for tensor in sharers:
                 tensor.data = Layout.of(tensor).on(copy)
 

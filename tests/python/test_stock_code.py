@@ -238,7 +238,7 @@ def test_a_graph_that_is_dropped_goes_without_the_collector():
         assert [output() for output in outputs] == [None, None]
 
 
-@pytest.mark.parametrize("source", ["file", "array", "exported array"])
+@pytest.mark.parametrize("source", ["file", "array", "exported array", "dlpack"])
 def test_attach_cuts_no_view(source, tmp_path):
     model = nn.Linear(WIDTH, WIDTH, bias=False)
     if source == "file":
@@ -249,7 +249,8 @@ def test_attach_cuts_no_view(source, tmp_path):
         views = {"weight": numpy.ones((WIDTH, WIDTH), dtype="float32")}
         model.weight = nn.Parameter(torch.from_numpy(views["weight"]))
     else:
-        views = {"weight": model.weight.detach().numpy()}
+        export = numpy.from_dlpack if source == "dlpack" else torch.Tensor.numpy
+        views = {"weight": export(model.weight.detach())}
     optimizer = ebbtide.AdamW(model.parameters(), lr=0.1, overlap=True)
     with ebbtide.Session("100%") as session:
         session.attach(model, optimizer)
