@@ -15,7 +15,7 @@ enum {
 
 #define SMALLEST_SCRATCH_BYTES EBB_MIB
 
-/* The library's only global state. */
+/* The library's only global state, besides that of the signal handler in os/trap.c. */
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static ebb_runtime *runtime;
 static atomic_uint_fast64_t large_calls;

@@ -206,14 +206,14 @@ def test_a_sweep_that_writes_takes_little_memory(sweep):
 
 
 def test_system_calls_can_write_to_any_tensor_between_passes():
-    with evicted_layers() as (_, model), io.FileIO("/dev/zero") as zeros:
-        optimizer = ebbtide.AdamW(model.parameters())
+    with tight_session(64) as session, io.FileIO("/dev/zero") as zeros:
+        model = layers(10)
+        session.attach(model)
         one_pass(model)
-        optimizer.step()
-        one_pass(model)
+        assert session.report().gradients.written_bytes > 0
         for weight in model.parameters():
-            for tensor in (weight.data, weight.grad):
-                assert zeros.readinto(tensor.numpy()[0]) == 4 * WIDTH
+            for row in (*weight.data[::512], *weight.grad[::512]):
+                assert zeros.readinto(row.numpy()) == 4 * WIDTH
 
 
 @pytest.mark.thorough
