@@ -31,7 +31,8 @@ class LiveArrays:
 
 
 def _instances(kind: type) -> Iterator[object]:
-    containers = [*gc.get_objects(), _variables()]
+    containers = gc.get_objects()
+    containers.append(_variables())
     while containers:
         found = gc.get_referents(*containers[-_BATCH:])
         del containers[-_BATCH:]

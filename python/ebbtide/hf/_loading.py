@@ -100,15 +100,18 @@ def load_state_in_slices(
         return stock(module, state_dict, strict, assign)
     _recovery.finish_or_abandon_updates()
     state: Any = copy.copy(state_dict)  # with its metadata
-    for name, target in module.state_dict(keep_vars=True).items():
-        source = state.get(name)
-        if is_movable(source) and is_movable(target) and source.shape == target.shape:
-            if identity(source) == identity(target):
-                continue
-            source = source.detach()
-            _paging.adopt([source], Role.PARAMETER)  # which lets go of the file's pages
-            copy_in_slices(target.detach(), source)
-            state[name] = target  # PyTorch skips copying a tensor onto itself
+    pairs = {
+        name: (target, source.detach())
+        for name, target in module.state_dict(keep_vars=True).items()
+        if is_movable(source := state.get(name))
+        and is_movable(target)
+        and source.shape == target.shape
+        and identity(source) != identity(target)
+    }
+    _paging.adopt([source for _, source in pairs.values()], Role.PARAMETER)  # the file's pages go
+    for name, (target, source) in pairs.items():
+        copy_in_slices(target.detach(), source)
+        state[name] = target  # PyTorch skips copying a tensor onto itself
     return stock(module, state, strict, assign)
 
 
