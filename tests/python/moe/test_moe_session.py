@@ -43,7 +43,7 @@ def test_a_layer_larger_than_the_budget_trains_within_it(memory_level, overlap):
 
 def test_only_the_chosen_experts_are_read():
     moe.MoELayer(8, 8, 2, 2)(torch.randn(1, 8))
-    with tight_session(12) as session:
+    with tight_session(8) as session:  # whose eighth, the most that is fetched ahead, is no expert
         layer = moe.MoELayer(256, 512, 32, 2, fix_router=True)
         session.attach(layer)
         before = session.report().parameters.read_bytes
