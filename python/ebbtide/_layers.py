@@ -1,6 +1,7 @@
 """Reads a model's structure: its layers, their MLPs, and the tensors that each module uses."""
 
 import enum
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_ANNOUNCING_PACKAGES = {"torch", "transformers", "ebbtide"}
+_KNOWN_PACKAGES = {"torch", "transformers", "ebbtide"}
 
 
 class Swap(enum.Enum):
@@ -26,11 +27,11 @@ class Rule:
     is_layer: bool = False
 
 
-def may_write_unannounced(module: nn.Module) -> bool:
-    """Whether its forward may run a kernel that writes to a weight without counting a version."""
+def runs_unknown_code(module: nn.Module) -> bool:
+    """Whether its own forward or hooks may do anything, such as write to a weight with no trace."""
     code = [module.forward, *module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    packages = {str(getattr(part, "__module__", "")).partition(".")[0] for part in code}
-    return not packages <= _ANNOUNCING_PACKAGES
+    homes = (str(getattr(inspect.unwrap(part), "__module__", "")) for part in code)
+    return not {home.partition(".")[0] for home in homes} <= _KNOWN_PACKAGES
 
 
 def own_tensors(module: nn.Module) -> list[torch.Tensor]:

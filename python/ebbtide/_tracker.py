@@ -21,7 +21,7 @@ from . import _autocast, _compiled, _paging, _saving_hooks
 from ._communication import hold_for_collectives
 from ._compiled import Graphs, anything_compiled, is_compiled, outside_graphs, untraced
 from ._gradients import BackwardWatcher, in_backward
-from ._layers import Rule, Swap, may_write_unannounced, own_tensors
+from ._layers import Rule, Swap, own_tensors, runs_unknown_code
 from ._parallel import is_fully_sharded
 from ._pending import Pending
 from ._saved import Originals, SavedTensor
@@ -226,7 +226,7 @@ class Tracker:
             self.tier.declare(tensor, Role.PARAMETER, id(tensor))
             self.backward.watch(tensor)
         if not getattr(call.module, "_ebbtide_pages_itself", False):
-            write = not self.tier.notices_writes and may_write_unannounced(call.module)
+            write = not self.tier.notices_writes and runs_unknown_code(call.module)
             call.hold = self.tier.hold(movable, key=id(call.module), write=write)
 
     def _begin_pass(self, module: nn.Module) -> _Pass:

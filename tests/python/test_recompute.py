@@ -203,6 +203,27 @@ def test_what_hooks_would_disturb_works_inside(make_mlp):
     assert_same(make_mlp, lambda model: loss_of(model).backward())
 
 
+class Restoring(nn.Linear):
+    """Has other numbers in a large weight until after the last operator that saves."""
+
+    def __init__(self, in_place):
+        super().__init__(WIDTH, 1 << 11)
+        self.in_place = in_place
+
+    def forward(self, x):
+        HIDDEN.append(None)
+        real = self.weight.data
+        self.weight.data = real.neg_() if self.in_place else -real
+        y = super().forward(x).sin()[:, :WIDTH]
+        self.weight.data = real.neg_() if self.in_place else real
+        return y
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_second_run_gets_as_far_as_to_restore_its_weight(in_place):
+    assert_same(lambda: Restoring(in_place))
+
+
 def test_experts_count_and_log_once():
     def make_mlp():
         options = {

@@ -20,6 +20,7 @@ from torch.utils import _pytree
 
 from .._errors import Error
 from .._gradients import in_backward
+from .._layers import runs_unknown_code
 from .._ranks import local
 from .._tensors import is_dense, is_ordinary, storage_id
 from .fingerprint import Fingerprint
@@ -178,6 +179,8 @@ class _Call:
         versions = [tensor._version for tensor in inputs.values()]
         old = self._snapshot.storages | {storage_id(local(each)) for each in inputs.values()}
         self._first = _Run()
+        # Code that is cut short would not put back what it has changed for the length of the call.
+        self._may_stop_early = not any(map(runs_unknown_code, self._snapshot.modules))
         with self._hooks(functools.partial(self._pack_first, old), self._unpack_first):
             result = self._forward(*args, **kwargs)
 
@@ -295,7 +298,8 @@ class _Call:
             second.note_kept(tensor)
         else:
             second.note_made(tensor)
-        if position + 1 >= len(self._dropped) and not self._first.needs_result:
+        is_last = position + 1 >= len(self._dropped)
+        if is_last and self._may_stop_early and not self._first.needs_result:
             raise _Complete
         return tensor.detach()
 
