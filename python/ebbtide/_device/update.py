@@ -251,6 +251,9 @@ def _fill(state: torch.Tensor, given: torch.Tensor) -> None:
 def _block_for_update(runtime: Runtime, tensor: torch.Tensor, role: Role, key: int) -> Block:
     """What is not paged is a block only while the update lasts."""
     block = block_of(tensor)
+    if block is not None and not block.runtime.is_open and _paging.tracker:
+        _paging.tracker.tier.declare(tensor, role, key)  # an earlier session has left it behind
+        block = block_of(tensor)
     if block is not None and block.runtime is runtime and block.role != ACTIVATION:
         return block
     storage = tensor.untyped_storage()
