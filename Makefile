@@ -16,16 +16,16 @@ endif
 THREAD_CHECKING = OMP_TOOL_LIBRARIES=$(shell clang -print-resource-dir)/../../libarcher.so \
     TSAN_OPTIONS=ignore_noninstrumented_modules=1
 
-C_FILES := $(shell find bench examples include python src tests -name '*.[ch]')
+C_FILES := $(shell find bench examples include python src tests -name '*.[ch]' -o -name '*.cpp')
 PACKAGE_FILES := CMakeLists.txt $(shell find cmake include python src -type f -not -name '*.pyc')
 
 .PHONY: demo test test-c test-python test-packaging test-gpu bench-gpu lint format clean
-.PHONY: test-threads build-tools test-tools lint-tools
+.PHONY: test-rig test-threads build-tools test-tools lint-tools
 
 demo: .venv/installed
 	$(BIN)/python examples/finetune.py $(ARGS)
 
-test: test-python test-c test-packaging
+test: test-python test-c test-rig test-packaging
 
 test-c: test-tools
 	cmake -S . -B build/test -G Ninja --log-level=WARNING -DEBB_TESTS=ON -DEBB_WERROR=ON
@@ -51,6 +51,11 @@ test-python: .venv/installed .venv/dev test-tools
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses=2 --dist=loadfile \
 	    -m 'not thorough' $(ARGS)
 
+# The rig exits with 77, and says why, if this PyTorch is not one that it can serve.
+test-rig: .venv/installed .venv/dev test-tools
+	OMP_WAIT_POLICY=passive PYTHON=$(BIN)/python tests/rig/run -m pytest -q \
+	    -m 'not thorough' $(or $(ARGS),tests/python/device) || [ $$? = 77 ]
+
 # These two need only PyTorch, transformers, CMake, a compiler and a GPU, and no network.
 test-gpu:
 	PYTHON=$(PYTHON) scripts/run-in-place.sh tests/gpu/run.py $(ARGS)
@@ -63,6 +68,7 @@ lint: .venv/dev lint-tools
 	cmake -S . -B build/lint -G Ninja --log-level=WARNING -DEBB_TESTS=ON -DEBB_PYTHON=ON \
 	    -DPython_EXECUTABLE=$(abspath $(BIN)/python)
 	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 8 -P $(JOBS) clang-tidy -p build/lint --quiet
+	PYTHON=$(BIN)/python tests/rig/tidy.sh
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

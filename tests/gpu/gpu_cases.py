@@ -1,7 +1,4 @@
-"""The promises, on a device. They use no test framework, since a machine with a GPU may have none.
-
-tests/python/device runs the same functions against a fake.
-"""
+"""The promises, on a device."""
 
 import contextlib
 import copy
@@ -31,35 +28,10 @@ from gpu_training import (
     train,
     update,
 )
+from registry import case, raises
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import Block, NoisyBlock
-
-CASES = {}
-
-
-def case(*variants):
-    """Registers a function once, or once with each variant as its argument."""
-
-    def register(function):
-        for variant in variants:
-            CASES[f"{function.__name__}[{variant}]"] = functools.partial(function, variant)
-        if not variants:
-            CASES[function.__name__] = function
-        return function
-
-    return register
-
-
-@contextlib.contextmanager
-def raises(kind, words):
-    try:
-        yield
-    except kind as error:
-        message = str(error)
-    else:
-        message = "nothing was raised"
-    assert words in message, message
 
 
 @contextlib.contextmanager
@@ -100,6 +72,16 @@ def every_budget_gives_the_same_bits(share):
     if share < 0.5:
         for role in (report.activations, report.parameters, report.optimizer_state):
             assert role.to_device_bytes > 0, report
+
+
+@case()
+def on_another_stream():
+    budget_bytes = int(0.3 * plain().peak_bytes)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        run = train(device_memory=budget_bytes)
+    torch.cuda.synchronize()
+    assert_same(run, plain())
+    assert run.peak_bytes <= budget_bytes, run.report
 
 
 @case()
@@ -274,6 +256,11 @@ def placement_by_hand():
     assert report.activations.to_host_bytes > 0
     assert report.optimizer_state.to_host_bytes > 0
     assert report.parameters.to_host_bytes == 0
+
+
+@case()
+def a_policy_that_recomputes():
+    assert_same_as_plain(small_model, share=0.5, steps=2, policy=Policy(recompute_layers="all"))
 
 
 class Sparse(Block):

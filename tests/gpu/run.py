@@ -1,4 +1,4 @@
-"""Runs the cases of gpu_cases.py on a real GPU: all, or those whose names contain a given word."""
+"""Runs the cases of this folder on a GPU: all, or those whose names contain a given word."""
 
 import gc
 import os
@@ -11,8 +11,8 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 import ebbtide
 import torch
-from gpu_cases import CASES
 from gpu_training import device
+from registry import all_cases
 
 
 def run_cases(cases):
@@ -33,12 +33,6 @@ def run_cases(cases):
     return failures
 
 
-def on_another_stream():
-    with torch.cuda.stream(torch.cuda.Stream()):
-        CASES["every_budget_gives_the_same_bits[0.3]"]()
-    torch.cuda.synchronize()
-
-
 def main(words):
     try:
         name = torch.cuda.get_device_name(device())
@@ -47,7 +41,7 @@ def main(words):
     print(f"{name}, PyTorch {torch.__version__}")
     # Or two plain runs would differ.
     torch.use_deterministic_algorithms(True)
-    every = CASES | {"on_another_stream": on_another_stream}
+    every = all_cases()
     chosen = {n: case for n, case in every.items() if not words or any(w in n for w in words)}
     return int(run_cases(chosen) > 0) if chosen else f"No case matches {words}"
 

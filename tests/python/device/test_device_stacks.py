@@ -1,9 +1,8 @@
-"""What others do with a model that is paged on the fake device."""
+"""What others do with a model that is paged on a device."""
 
 import ebbtide
 import pytest
 import torch.distributed as dist
-from fake_cuda import DEVICE
 from gpu_cases import trained
 from gpu_training import (
     assert_same_as_plain,
@@ -27,7 +26,7 @@ def one_rank():
 
 
 def replicated():
-    return DistributedDataParallel(small_model().to(DEVICE))
+    return DistributedDataParallel(small_model().cuda())
 
 
 def accumulating(model):
@@ -36,12 +35,12 @@ def accumulating(model):
     return one_pass(model)
 
 
-def test_ddp(fake, one_rank):
+def test_ddp(one_rank):
     report = assert_same_as_plain(replicated, accumulating, share=0.6, steps=2)
     assert report.gradients.to_host_bytes > 0
 
 
-def test_fsdp_is_refused(fake, one_rank):
+def test_fsdp_is_refused(one_rank):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -50,7 +49,7 @@ def test_fsdp_is_refused(fake, one_rank):
         session.attach(model)
 
 
-def test_save_pretrained(fake, tmp_path):
+def test_save_pretrained(tmp_path):
     with trained(llama) as (_, model, _):
         model.save_pretrained(tmp_path)
         assert_same_tensors(load_file(tmp_path / "model.safetensors"), on_host(model.state_dict()))

@@ -1,16 +1,23 @@
-"""What `make test-gpu`, `make bench-gpu` and `ebbtide doctor` do on a GPU, done on the fake."""
+"""What `make test-gpu`, `make bench-gpu` and `ebbtide doctor` do on a GPU, done on the rig."""
 
 import re
 
-import gpu_cases
 import gpu_step_time
 import pytest
+import registry
+import rig
 from ebbtide import _doctor
 from gpu_step_time import Outcome
 
+CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_NO_DEVICE = 2, 100
+CASES = [
+    pytest.param(case, id=name, marks=[pytest.mark.thorough] * (name in registry.THOROUGH))
+    for name, case in registry.all_cases().items()
+]
 
-@pytest.mark.parametrize("case", gpu_cases.CASES.values(), ids=gpu_cases.CASES)
-def test_case(fake, case):
+
+@pytest.mark.parametrize("case", CASES)
+def test_case(case):
     case()
 
 
@@ -24,11 +31,11 @@ def test_the_runner_counts_failures(monkeypatch, capsys):
     )
 
 
-def test_the_benchmark(fake, capsys):
+def test_the_benchmark(capsys):
     shape = "--width 32 --layers 4 --vocabulary 64 --rows 4 --length 16"
     gpu_step_time.main(f"{shape} --shares 0.5 --steps 1 --probe 1MiB".split())
     output = capsys.readouterr().out
-    assert "link: 10.0 GB/s to the host, 10.0 GB/s back" in output
+    assert re.search(r"link: [\d.]+ GB/s to the host, [\d.]+ GB/s back", output)
     plain_loss, paged_loss = re.findall(r"loss ([\d.]+)", output)
     assert plain_loss == paged_loss
     assert re.search(r"each step moves [1-9].* to the host and [1-9].* back", output)
@@ -41,21 +48,22 @@ def test_the_target_is_set_by_the_step_or_the_busier_direction(moved, seconds):
     assert target == pytest.approx(seconds)
 
 
-def test_the_doctor_describes_the_device(fake, monkeypatch):
+def test_the_doctor_describes_the_device(monkeypatch):
     monkeypatch.setattr(_doctor, "_LINK_PROBE_BYTES", 1 << 20)
     findings = dict(_doctor._devices())
-    assert findings["CUDA driver"] == "for CUDA 12.4"
-    assert findings["  cuda:0"] == "Stand-in, 1 GiB"
-    assert findings["  link"] == "9.31 GiB/s from cuda:0 to pinned memory, 9.31 GiB/s back"
+    assert findings["CUDA driver"].startswith("for CUDA 13.")
+    assert findings["  cuda:0"] == "Mock GPU, 80 GiB"
+    assert re.fullmatch(r".*iB/s from cuda:0 to pinned memory, .*iB/s back", findings["  link"])
     assert "not yet run on a real GPU" in findings["GPU support"]
 
 
 @pytest.mark.parametrize(
-    ("driver_options", "label", "words"),
+    ("failure", "label", "words"),
     [
-        ({"no_device": True}, "CUDA driver", "none (no CUDA device"),
-        ({"pin_limit_bytes": 1}, "warning", "cuMemHostRegister"),
+        ({"FAIL_cuInit": CUDA_ERROR_NO_DEVICE}, "CUDA driver", "none (no CUDA device"),
+        ({"FAIL_cuMemHostRegister": CUDA_ERROR_OUT_OF_MEMORY}, "warning", "cuMemHostRegister"),
     ],
 )
-def test_the_doctor_says_what_is_wrong(fake, label, words):
-    assert words in dict(_doctor._devices())[label]
+def test_the_doctor_says_what_is_wrong(failure, label, words):
+    with rig.settings(**failure):
+        assert words in dict(_doctor._devices())[label]
