@@ -9,4 +9,6 @@ if [ ! -e "$packages/nvidia/cu13/include/cuda.h" ]; then
     echo "skipped the rig: it needs a CUDA 13 wheel of PyTorch"
     exit
 fi
-clang-tidy --quiet tests/rig/mock/*.cpp -- "${flags[@]}"
+# The functions that it defines are declared in NVIDIA's headers, with parameters named their way.
+clang-tidy --quiet --checks=-readability-inconsistent-declaration-parameter-name \
+    tests/rig/mock/*.cpp -- "${flags[@]}"

@@ -24,8 +24,8 @@ double &counter(const std::string &name) {
 }
 
 bool is_dry() {
-    static const bool dry = getenv("RIG_DRY") && strtod(getenv("RIG_DRY"), nullptr) != 0;
-    return dry;
+    static const char *const text = getenv("RIG_DRY");
+    return text && strtod(text, nullptr) != 0;
 }
 
 cudaError_t fail(cudaError_t error) {
