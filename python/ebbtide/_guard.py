@@ -10,7 +10,6 @@ A guard has three parts, since there are three ways to a tensor's bytes:
   withheld: asking for it raises.
 """
 
-import ctypes
 import functools
 import sys
 from typing import Any, Protocol
@@ -21,6 +20,7 @@ from torch._compile import _disable_dynamo
 from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._pytree import tree_leaves
 
+from . import _dispatch_keys
 from ._tensors import plain_type
 
 _C: Any = torch._C
@@ -28,8 +28,7 @@ _WITHHELD = (
     "Ebbtide has put off a change to this tensor, and this access goes around PyTorch's operators. "
     "Pass tensor.data instead of the tensor itself."
 )
-# A TensorImpl is longer than this, and has its dispatch keys near its end.
-_SEARCHED_BYTES = 192
+_NEW_PARAMETER = nn.Parameter.__new__.__code__
 
 # These methods and properties tell nothing of the elements, and give no way to them.
 _WITHOUT_ELEMENTS = frozenset(
@@ -63,7 +62,7 @@ def can_guard(tensor: torch.Tensor) -> bool:
         and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     )
     can_withhold = hasattr(_C, "_clear_storage_data_ptr_access_error_msg")
-    return is_passive and can_withhold and _dispatch_keys() is not None
+    return is_passive and can_withhold and _dispatch_keys.can_be_set()
 
 
 def is_guarded(value: object) -> bool:
@@ -73,15 +72,13 @@ def is_guarded(value: object) -> bool:
 def guard(tensor: torch.Tensor, keeper: Keeper) -> None:
     """The keeper must release the tensor, or forget it when it dies. Repeating does no harm."""
     _keepers[id(tensor)] = keeper
-    if not is_guarded(tensor):
-        tensor.__class__ = _guarded_class(type(tensor))
-    _set_dispatching(tensor, True)
+    kind = type(tensor)
+    _dispatch_keys.set_class(tensor, kind if is_guarded(tensor) else _guarded_class(kind))
 
 
 def release(tensor: torch.Tensor) -> None:
     if is_guarded(tensor):
-        _set_dispatching(tensor, False)
-        tensor.__class__ = type(tensor)._ebbtide_guards  # type: ignore[attr-defined]
+        _dispatch_keys.set_class(tensor, type(tensor)._ebbtide_guards)  # type: ignore[attr-defined]
     forget(id(tensor))
 
 
@@ -152,41 +149,6 @@ def _detach(tensor: torch.Tensor) -> torch.Tensor:
     """`nn.Parameter(tensor)` takes a guarded one for a custom class, which `detach` must keep."""
     _reveal_among(tensor)
     detached = tensor.detach()
-    if sys._getframe(1).f_code is nn.Parameter.__new__.__code__ and type(tensor) is nn.Parameter:
+    if sys._getframe(1).f_code is _NEW_PARAMETER and type(tensor) is nn.Parameter:
         return nn.Parameter(detached, requires_grad=False)
     return detached
-
-
-def _set_dispatching(tensor: torch.Tensor, on: bool) -> None:
-    found = _dispatch_keys()
-    assert found is not None
-    offset, mask = found
-    keys = ctypes.c_uint64.from_address(_implementation(tensor) + offset)
-    keys.value = keys.value | mask if on else keys.value & ~mask
-
-
-def _implementation(tensor: torch.Tensor) -> int:
-    with _C.DisableTorchFunction():
-        return int(tensor._cdata)
-
-
-@functools.cache
-def _dispatch_keys() -> tuple[int, int] | None:
-    """Where a TensorImpl has its dispatch keys, and those that lead to `__torch_dispatch__`.
-
-    PyTorch sets them only when it makes a tensor. Their place is found by comparing a tensor that
-    has them with one that has not, and if that fails nothing is guarded.
-    """
-
-    class Dispatching(torch.Tensor):
-        __torch_dispatch__: Any = classmethod(lambda *_, **__: NotImplemented)
-
-    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
-        plain = torch.empty(0, device="cpu")
-        pair = plain, torch.Tensor._make_subclass(Dispatching, plain)
-        wanted = [_C._dispatch_keys(tensor).raw_repr() for tensor in pair]
-    for offset in range(0, _SEARCHED_BYTES, 8):
-        words = [ctypes.c_uint64.from_address(_implementation(t) + offset).value for t in pair]
-        if words == wanted:
-            return offset, wanted[0] ^ wanted[1]
-    return None

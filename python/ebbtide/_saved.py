@@ -96,12 +96,22 @@ def _is_output(tensor: torch.Tensor) -> bool:
 class SavedTensor:
     """One saved tensor: kept as it is, or as a view of a `Stored`."""
 
-    __slots__ = ("_alias", "_is_itself", "_layout", "_original", "_stored", "_version")
+    __slots__ = (
+        "_alias",
+        "_is_itself",
+        "_layout",
+        "_original",
+        "_stored",
+        "_version",
+        "is_second_order",
+    )
 
     def __init__(self, tensor: torch.Tensor, stored: Stored | None, originals: Originals) -> None:
         self._is_itself = stored is None and tensor.is_leaf
         self._version, self._stored = tensor._version, stored
         self._original: Original | None = None
+        #: Saved by a node's backward, under `create_graph`.
+        self.is_second_order = False
         if self._is_itself:
             self._alias = tensor
             return

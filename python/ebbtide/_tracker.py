@@ -20,6 +20,7 @@ from torch.optim import optimizer as optimizer_hooks
 from . import _autocast, _compiled, _paging, _saving_hooks
 from ._communication import hold_for_collectives
 from ._compiled import Graphs, anything_compiled, is_compiled, outside_graphs, untraced
+from ._device import second_order
 from ._gradients import BackwardWatcher, in_backward
 from ._layers import Rule, Swap, own_tensors, runs_unknown_code
 from ._parallel import is_fully_sharded
@@ -30,9 +31,13 @@ from ._sweeps import PagedOperators, page_list_operators
 from ._tensors import Activity, Layout, Role, is_movable, plain_type
 from ._tier import Stored, Tier
 
+_C: Any = torch._C
 _autograd: Any = torch._C._autograd
 _PLANNED_RULE = Rule()
 _OWN_TYPES = (torch.Tensor, nn.Parameter)
+# The key of the running `_Pass` in PyTorch's thread-local state. Unlike Python's, that state
+# goes along to autograd's thread, where a backward pass on a device ends.
+_ENCLOSING = "ebbtide.pass"
 
 
 @dataclass(slots=True)
@@ -50,7 +55,7 @@ class _Call:
             undo()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class _Pass:
     """The outermost of them."""
 
@@ -62,6 +67,12 @@ class _Pass:
 
 class _ThreadState(threading.local):
     current: _Pass | None = None
+
+
+def _enclosing_pass() -> _Pass | None:
+    """The forward from which this backward pass was called, on whichever thread."""
+    found = _C._get_obj_in_tls(_ENCLOSING)() if _C._is_key_in_tls(_ENCLOSING) else None
+    return found if found and found.calls else None
 
 
 class Tracker:
@@ -243,6 +254,7 @@ class Tracker:
                 self.graphs.hook(part for part in self.rules if part is not module)
         hooks_saving = _saving_hooks.may_push()
         begun = self._thread.current = _Pass(activity, hooks_saving, Originals(self.tier))
+        _C._stash_obj_in_tls(_ENCLOSING, weakref.ref(begun))
         if hooks_saving:
             _autograd._push_saved_tensors_default_hooks(*self.saving_hooks)
         return begun
@@ -280,6 +292,7 @@ class Tracker:
         for call in reversed(current.calls) if current else ():
             call.end()
         if current:
+            current.calls.clear()
             current.originals.let_go(of_all=True)
         top = current and _autograd._top_saved_tensors_default_hooks(True)
         if current and current.hooks_saving and top and top[0] is self.saving_hooks[0]:
@@ -297,6 +310,7 @@ class Tracker:
             saved = SavedTensor(tensor, self._store(tensor), originals)
         if not current:
             originals.let_go(of_all=True)
+            saved.is_second_order = in_backward()
         return saved
 
     def _store(self, tensor: torch.Tensor) -> Stored | None:
@@ -322,7 +336,16 @@ class Tracker:
             tensor = saved.unpack(self._fetch)
         self.pending.finish_for((tensor,))  # one that was saved as `.data` has no version to tell
         _saving_hooks.note_unpacked(saved, tensor)
+        if _paging.tracker is self and in_backward() and tensor.is_cuda:
+            self._follow_second_order(saved, tensor)
         return tensor
+
+    def _follow_second_order(self, saved: SavedTensor, unpacked: torch.Tensor) -> None:
+        """On a device, memory cannot leave while autograd keeps a tensor that it has not packed."""
+        if _saving_hooks.may_push():  # with create_graph. The engine pops them after this node.
+            _autograd._push_saved_tensors_default_hooks(*self.saving_hooks)
+        if saved.is_second_order:
+            second_order.page_gradient_of(unpacked, self.tier)
 
     def _fetch(self, tensor: torch.Tensor) -> torch.Tensor:
         stored = self._store(tensor) if _paging.tracker is self else None
@@ -335,8 +358,8 @@ class Tracker:
 
     def _end_backward(self) -> None:
         self._recomputed.clear()
-        if self._thread.current:  # backward was called from inside a forward
-            self.tier.begin(self._thread.current.activity)
+        if enclosing := self._thread.current or _enclosing_pass():
+            self.tier.begin(enclosing.activity)
         elif self.steps.has_optimizer or self.rehearsing:
             self.tier.begin(Activity.IDLE)
         else:

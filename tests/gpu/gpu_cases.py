@@ -35,11 +35,11 @@ from training import Block, NoisyBlock
 
 
 @contextlib.contextmanager
-def trained(make_model=small_model):
+def trained(make_model=small_model, **options):
     """A session, a model and an optimizer, after one step and one more backward pass."""
     with open_session(int(0.3 * plain().peak_bytes)) as session:
         model = make_model()
-        optimizer = ebbtide.AdamW(model.parameters())
+        optimizer = ebbtide.AdamW(model.parameters(), **options)
         session.attach(model, optimizer)
         one_pass(model)
         update(model, optimizer)
@@ -435,23 +435,25 @@ def evicted_tensors_can_be_printed_copied_and_pickled():
 
 
 @case()
-def access_that_goes_around_python_is_right_or_raises():
-    with trained() as (session, model, _):
+def access_that_goes_around_python_is_right():
+    with trained() as (_, model, _):
         wanted = on_host(dict(model.named_parameters()))
         push_out_the_weights(model)
-        refusals = []
-        for name, weight in model.named_parameters():
-            try:
-                with torch._C.DisableTorchFunction():
-                    got = on_host({name: weight})
-            except RuntimeError as error:
-                refusals.append(str(error))
-                with session.fetch(weight), torch._C.DisableTorchFunction():
-                    assert type(weight) is nn.Parameter
-                    got = on_host({name: weight})
-            assert torch.equal(got[name], wanted[name]), name
-        assert refusals
-        assert all("session.fetch" in refusal for refusal in refusals)
+        with torch._C.DisableTorchFunction():
+            assert_same_tensors(on_host(dict(model.named_parameters())), wanted)
+
+
+@case()
+def a_bare_address_is_refused_unless_it_is_fetched():
+    with trained() as (session, model, _):
+        weight = model.embedding.weight
+        push_out_the_weights(model)
+        on_host(model.layers.state_dict())
+        with raises(RuntimeError, "session.fetch"), torch._C.DisableTorchFunction():
+            weight.data_ptr()
+        with session.fetch(weight), torch._C.DisableTorchFunction():
+            assert type(weight) is nn.Parameter
+            assert weight.data_ptr()
 
 
 @case()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._ranks import is_dtensor, local
-from .._tensors import storage_id
+from .._tensors import plain_type, storage_id
 from .shards import Box, check_placements, local_box
 from .tensor_file import DTYPES, METADATA, Spec, TensorFile
 
@@ -26,7 +26,7 @@ def check_storable(tensor: torch.Tensor, name: str) -> None:
         raise ValueError(f"'{name}' is lazy and has no shape yet: run the model once first")
     if tensor.is_meta:
         raise ValueError(f"'{name}' is on the meta device and has no data: call to_empty() first")
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_wrapper = plain_type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if is_wrapper or tensor.is_nested or tensor.layout not in (torch.strided, torch.sparse_coo):
         kind = f"{'nested ' * tensor.is_nested}{type(tensor).__name__} of layout {tensor.layout}"
         raise TypeError(f"a checkpoint cannot hold '{name}', a {kind}")

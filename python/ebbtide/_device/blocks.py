@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from .. import _native
+from .._dispatch_keys import set_class
 from .._tensors import plain_type
 from . import cuda
 from .interrupts import Uninterrupted
@@ -72,7 +73,7 @@ class Block:
     def set_free(self) -> None:
         """Leave the memory, which is present, to its tensors, which are ordinary ones again."""
         for tensor in self.memory.followers():
-            tensor.__class__ = plain_type(tensor)
+            set_class(tensor, plain_type(tensor))
         self.memory.tensors.clear()
         self.memory.unregister()
         _followed.discard(self)

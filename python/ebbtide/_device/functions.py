@@ -17,7 +17,7 @@ _WITHOUT_ELEMENTS = frozenset(
     register_hook register_post_accumulate_grad_hook backward grad detach detach_ view view_as t
     transpose permute squeeze unsqueeze expand expand_as narrow select split chunk unbind as_strided
     unflatten empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_zeros
-    new_ones new_full
+    new_ones new_full alias slice
     """.split()  # noqa: SIM905
 )
 #: They share the memory with another library, for as long as that likes.
@@ -44,10 +44,16 @@ def needs_elements(name: str, args: tuple[Any, ...]) -> bool:
     return name not in _WITHOUT_ELEMENTS and name not in ("__get__", "__set__", "__delete__")
 
 
+def operator_needs_elements(operator: Any) -> bool:
+    """The same for one that the dispatcher has reached."""
+    return operator.namespace != "aten" or operator._opname not in _WITHOUT_ELEMENTS
+
+
 def outlasts_the_call(func: Any, name: str) -> bool:
     """Whether the memory may be used afterwards: by its address, or on a stream of NCCL's."""
     module = getattr(func, "__module__", None) or ""
-    return name in _GIVING_ADDRESSES or module.startswith("torch.distributed")
+    is_collective = module.startswith("torch.distributed") or "c10d" in module
+    return name in _GIVING_ADDRESSES or is_collective
 
 
 def may_write(name: str, kwargs: dict[str, Any]) -> bool:

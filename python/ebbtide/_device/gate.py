@@ -2,20 +2,24 @@
 
 Unless it is held, such a tensor's class is a subclass with `__torch_function__`, and so is that of
 its views. That costs nothing where weights are used by their own module, works on every thread, and
-behaves the same whether or not the bytes happen to be on the device.
+behaves the same whether or not the bytes happen to be on the device. What goes around Python, as
+`torch.tensor(weight)` and TorchScript do, meets `__torch_dispatch__`. What goes around both is
+wrapped: see `_wrap_calls_that_make_aliases`.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 
 from .. import _paging, _saving_hooks
-from .._gradients import in_backward
+from .._dispatch_keys import set_class
 from .._tensors import dense_strides, is_dense, plain_type
 from . import functions, sliced
 from .arithmetic import flat
@@ -29,9 +33,19 @@ def _enter(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -
     return _call(func, args, kwargs or {})
 
 
+@_disable_dynamo
+def _dispatch(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    if functions.operator_needs_elements(func):
+        return _call_with_elements(func, func._opname, args, kwargs)
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+        return _gate_views(func(*args, **kwargs))
+
+
 class PagedTensor(torch.Tensor):
     _ebbtide_stands_for = torch.Tensor
     __torch_function__: Any = classmethod(_enter)
+    __torch_dispatch__: Any = classmethod(_dispatch)
 
 
 class _ParameterInSession(nn.Parameter):
@@ -39,12 +53,13 @@ class _ParameterInSession(nn.Parameter):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         copy = super().__deepcopy__(memo)  # type: ignore[no-untyped-call]
-        copy.__class__ = nn.Parameter
+        set_class(copy, nn.Parameter)
         return copy
 
 
 class PagedParameter(_ParameterInSession):
     __torch_function__: Any = classmethod(_enter)
+    __torch_dispatch__: Any = classmethod(_dispatch)
 
 
 class HeldParameter(_ParameterInSession):
@@ -58,7 +73,7 @@ class HeldParameter(_ParameterInSession):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        _DATA.__set__(self, value)
+        _set_data(self, value)
 
 
 _GATED: dict[type, Any] = {torch.Tensor: PagedTensor, nn.Parameter: PagedParameter}
@@ -77,8 +92,9 @@ def is_gated(tensor: torch.Tensor) -> bool:
 
 
 def gate(tensor: torch.Tensor, block: Block) -> None:
+    _wrap_calls_that_make_aliases()
     block.follow(tensor)
-    tensor.__class__ = _GATED[plain_type(tensor)]
+    set_class(tensor, _GATED[plain_type(tensor)])
 
 
 def _gate_or_release(tensor: torch.Tensor, earlier: Block | None = None) -> None:
@@ -88,8 +104,8 @@ def _gate_or_release(tensor: torch.Tensor, earlier: Block | None = None) -> None
         earlier.unfollow(tensor)
     if block and block.role != ACTIVATION and not block.is_fixed and can_gate(tensor):
         gate(tensor, block)
-    else:
-        tensor.__class__ = plain_type(tensor)
+    elif plain_type(tensor) is not type(tensor):
+        set_class(tensor, plain_type(tensor))
 
 
 class Hold:
@@ -109,7 +125,7 @@ class Hold:
             if is_gated(tensor):
                 self._opened.append((tensor, block))
                 watched = type(tensor) is PagedParameter and not write
-                tensor.__class__ = HeldParameter if watched else plain_type(tensor)
+                set_class(tensor, HeldParameter if watched else plain_type(tensor))
             if not write:
                 self._loan.watch(tensor, block)
 
@@ -125,6 +141,11 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = functions.name_of(func)
         if not functions.needs_elements(name, args):
             return _call_without_elements(func, name, args, kwargs)
+    return _call_with_elements(func, name, args, kwargs)
+
+
+def _call_with_elements(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with _C.DisableTorchFunctionSubclass():
         parts = functions.one_by_one(name, args)
     if parts is not None:
         results = [result for part in parts for result in func(*part, **kwargs) or ()]
@@ -160,7 +181,7 @@ def _call_without_elements(
 def _gate_views(result: Any) -> Any:
     if isinstance(result, torch.Tensor | list | tuple):
         for tensor in functions.tensors_in([result]):
-            block = block_of(tensor) if type(tensor) is torch.Tensor else None
+            block = block_of(tensor) if type(tensor) in _GATED else None
             if block and not block.is_followed_by(tensor):
                 _gate_or_release(tensor)
     return result
@@ -171,31 +192,27 @@ def _fetched(tensors: list[torch.Tensor], *, lasting: bool, write: bool) -> Iter
     """Inside, the tensors are ordinary ones, so that a function can be called on them again."""
     blocks = [block for block in dict.fromkeys(map(block_of, tensors)) if block]
     whole = [block for block in blocks if not block.is_sliced]
-    # A checkpoint that recomputes keeps a frozen weight itself, which no count shows.
-    pins = lasting or (_is_recomputing() and not all(t.requires_grad for t in tensors))
     holds: list[Hold] = []
     with contextlib.ExitStack() as afterwards:
         afterwards.callback(holds.clear)  # even while a traceback keeps this frame alive
         for runtime in {block.runtime for block in whole}:
             own = [block for block in whole if block.runtime is runtime]
             holds.append(Hold(runtime, tensors, key=own[0].key + 2, write=True))
-            if pins:
+            if lasting:
                 runtime.pin(own)
         for block in blocks:
             if block.is_sliced and not lasting:  # it has no address to give
                 afterwards.enter_context(sliced.assembled(block, write=write))
                 for tensor in block.memory.followers():
-                    tensor.__class__ = plain_type(tensor)
+                    set_class(tensor, plain_type(tensor))
                     afterwards.callback(gate, tensor, block)
         if not tensors or any(map(is_gated, tensors)):
             afterwards.enter_context(_C.DisableTorchFunctionSubclass())
+        if any(map(is_gated, tensors)):
+            afterwards.enter_context(_C._DisableTorchDispatch())
         if _paging.tracker and _saving_hooks.may_push():
             afterwards.enter_context(_saving_for_the_session())
         yield
-
-
-def _is_recomputing() -> bool:
-    return in_backward() and torch.is_grad_enabled()
 
 
 def _saving_for_the_session() -> Any:
@@ -228,3 +245,68 @@ def _copy_on_host(tensor: torch.Tensor) -> torch.Tensor:
     else:
         copy.copy_(source)
     return copy.requires_grad_(tensor.requires_grad)
+
+
+# Calls that give a tensor's memory to another tensor, and ask neither its class nor the dispatcher
+
+
+def _is_paged(value: object) -> bool:
+    """Gated, held for reading, or guarded."""
+    has_our_class = hasattr(type(value), "_ebbtide_stands_for")
+    return has_our_class and isinstance(value, torch.Tensor) and block_of(value) is not None
+
+
+def _alias(func: Any, source: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An alias that cannot be gated keeps the bytes on the device for as long as it lives."""
+    if _paging.tracker:
+        _paging.tracker.pending.finish_for([source])
+    return _call_with_elements(func, "alias", args, kwargs)
+
+
+def _set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    if not _is_paged(source):
+        _DATA.__set__(tensor, source)
+    elif is_gated(source) and can_gate(tensor):
+        earlier = block_of(tensor)
+        _DATA.__set__(tensor, source)
+        _gate_or_release(tensor, earlier)
+    else:
+        _alias(_DATA.__set__, source, (tensor, source), {})
+
+
+class _Data:
+    """`Tensor.data`. The class still gives PyTorch's own, by which subclasses know the call."""
+
+    def __get__(self, tensor: torch.Tensor | None, kind: type | None = None) -> Any:
+        return _DATA.__get__(tensor, kind)
+
+    def __set__(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
+        _set_data(tensor, source)
+
+
+def _aliasing(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        source = next(filter(_is_paged, [*args, *kwargs.values()]), None)
+        return stock(*args, **kwargs) if source is None else _alias(stock, source, args, kwargs)
+
+    return call
+
+
+@functools.cache
+def _wrap_calls_that_make_aliases() -> None:
+    """For good: paged tensors outlive sessions."""
+    tensor_class: Any = torch.Tensor
+    parameter_class: Any = nn.Parameter
+    new_parameter = nn.Parameter.__new__
+
+    @functools.wraps(new_parameter)
+    def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+        if _is_paged(data):  # which PyTorch would take for a tensor of a custom class
+            return torch.Tensor._make_subclass(cls, data, requires_grad)
+        return new_parameter(cls, data, requires_grad)
+
+    tensor_class.data = _Data()
+    tensor_class._make_subclass = staticmethod(_aliasing(torch.Tensor._make_subclass))
+    tensor_class.as_subclass = _aliasing(torch.Tensor.as_subclass)
+    parameter_class.__new__ = staticmethod(new)
