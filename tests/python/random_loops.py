@@ -51,11 +51,12 @@ def events_of(seed):
 
 def as_array(tensor):
     """Bytes, since NumPy has no bf16. Those of a contiguous tensor are shared with it."""
-    return tensor.detach().flatten().view(torch.uint8).numpy()
+    raw = tensor.detach().flatten().view(torch.uint8)
+    return raw if raw.is_cuda else raw.numpy()
 
 
 def checksums(items):
-    arrays = (as_array(item) if torch.is_tensor(item) else item for item in items)
+    arrays = (as_array(item.detach().cpu()) if torch.is_tensor(item) else item for item in items)
     return [zlib.crc32(array) for array in arrays]
 
 
@@ -84,10 +85,10 @@ def meanwhile(work):
 
 
 class Loop:
-    def __init__(self, seed, folder, session=None):
+    def __init__(self, seed, folder, session=None, device="cpu"):
         torch.manual_seed(seed)
         self.seeded, self.events, self.folder = random.Random(seed), events_of(seed), Path(folder)
-        self.model = random_model(self.seeded)
+        self.device, self.model = device, random_model(self.seeded).to(device)
         self.blocks = list(dict.fromkeys(self.model[1:-1]))
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.optimizer = self.seeded.choice(OPTIMIZERS)(self.weights)
@@ -118,6 +119,7 @@ class Loop:
 
     def loss(self):
         tokens = torch.randint(VOCABULARY, (self.seeded.choice([1, 1, 2, 3]), LENGTH))
+        tokens = tokens.to(self.device)
         self.see(logits := self.model(tokens))
         return F.cross_entropy(logits.flatten(0, 1).float(), tokens.roll(1).flatten())
 
@@ -180,7 +182,7 @@ class Loop:
 
     @event
     def autocast(self):
-        with torch.autocast("cpu"):
+        with torch.autocast(self.device, torch.bfloat16):
             loss = self.loss()
         loss.backward()
         self.update()
@@ -196,7 +198,7 @@ class Loop:
     @event
     def fail_in_forward(self):
         with pytest.raises(IndexError):
-            self.model(torch.full((1, LENGTH), VOCABULARY))
+            self.model(torch.full((1, LENGTH), VOCABULARY, device=self.device))
 
     # Edits between steps
 
@@ -250,7 +252,7 @@ class Loop:
             lambda weight: torch.as_tensor(weight, dtype=torch.float64),
             lambda weight: torch.asarray(weight, copy=True, requires_grad=False),
             lambda weight: torch.from_dlpack(weight.detach()),
-            lambda weight: torch.empty(0, dtype=torch.uint8).set_(weight.untyped_storage()),
+            lambda weight: weight.new_empty(0, dtype=torch.uint8).set_(weight.untyped_storage()),
             lambda weight: weight.new_tensor(weight),
         ]
         self.train()
@@ -373,6 +375,8 @@ class Loop:
 
     @event
     def fork_a_child_that_looks_later(self):
+        if self.device != "cpu":
+            return  # CUDA does not survive a fork
         self.train()
         report, (wait, go) = self.folder / "child.json", os.pipe()
         if (child := os.fork()) == 0:

@@ -1,0 +1,47 @@
+"""A random training loop gives the same bits on a device under a session as with none.
+
+`DIFFERENTIAL_SEEDS` chooses seeds as it does for test_differential.py.
+"""
+
+import contextlib
+import gc
+import os
+
+import ebbtide
+import pytest
+import random_models
+from ebbtide._device import tier
+from gpu_training import open_session
+from random_loops import Loop
+from test_differential import SEEDS
+from torch import nn
+
+BUDGETS_MIB = (16, 24, 48, 96, 192)
+IS_CHOSEN = "DIFFERENTIAL_SEEDS" in os.environ
+
+
+def run_in_little_room(seed, folder):
+    """A budget that is refused gives way to the next."""
+    for budget_mib in BUDGETS_MIB:
+        gc.collect()
+        with contextlib.suppress(ebbtide.BudgetError), open_session(budget_mib << 20) as session:
+            return Loop(seed, folder, session, "cuda").run(), session.report().device
+    pytest.fail(f"even {budget_mib} MiB was refused")
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(s, marks=[] if IS_CHOSEN or s == 0 else pytest.mark.thorough) for s in SEEDS],
+)
+def test_a_session_changes_no_bit(seed, disk_folder, monkeypatch):
+    def recurrent(_):
+        """The rig cannot run a GRU, whose cell is a kernel that only CUDA has."""
+        return nn.RNN(random_models.WIDTH, random_models.WIDTH, batch_first=True)
+
+    monkeypatch.setitem(random_models.BODIES, "recurrent", recurrent)
+    monkeypatch.setattr(tier, "SEGMENT_BYTES", 0)
+    wanted = Loop(seed, disk_folder, device="cuda").run()
+    got, report = run_in_little_room(seed, disk_folder)
+    for (event, seen), (_, seen_with_no_session) in zip(got, wanted, strict=True):
+        assert seen == seen_with_no_session, f"{event} differs first, of {list(dict(wanted))}"
+    assert report.to_host_bytes > 0
