@@ -54,7 +54,7 @@ test-python: .venv/installed .venv/dev test-tools
 # The rig exits with 77, and says why, if this PyTorch is not one that it can serve.
 test-rig: .venv/installed .venv/dev test-tools
 	OMP_WAIT_POLICY=passive PYTHON=$(BIN)/python tests/rig/run -m pytest -q \
-	    -m 'not thorough' $(or $(ARGS),tests/python/device) || [ $$? = 77 ]
+	    -m 'not thorough' tests/python/device $(ARGS) || [ $$? = 77 ]
 
 # These two need only PyTorch, transformers, CMake, a compiler and a GPU, and no network.
 test-gpu:

@@ -118,7 +118,7 @@ def _devices() -> Iterator[Finding]:
         yield "CUDA driver", f"none ({error})"
     else:
         yield from _describe_devices(devices)
-    yield "GPU support", "tested on a stand-in for the driver; it has not yet run on a real GPU"
+    yield "GPU support", "tested on a mock GPU; it has not yet run on a real GPU"
 
 
 def _describe_devices(devices: list[tuple[str, int, int]]) -> Iterator[Finding]:
