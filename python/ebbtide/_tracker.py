@@ -21,6 +21,7 @@ from . import _autocast, _compiled, _paging, _saving_hooks
 from ._communication import hold_for_collectives
 from ._compiled import Graphs, anything_compiled, is_compiled, outside_graphs, untraced
 from ._device import second_order
+from ._device.tier import DeviceTier
 from ._gradients import BackwardWatcher, in_backward
 from ._layers import Rule, Swap, own_tensors, runs_unknown_code
 from ._parallel import is_fully_sharded
@@ -110,6 +111,10 @@ class Tracker:
         self.hooks.callback(page_list_operators(self))
         _saving_hooks.let_transforms_pass(self.hooks)
         _compiled.let_export_pass_hooks(self.hooks)
+        if isinstance(tier, DeviceTier):
+            from ._device.export import let_export_see_parameters  # which is slow to import
+
+            let_export_see_parameters(self, self.hooks)
         self.hooks.enter_context(
             _compiled.before_compiled_code(self._before_compiled_call, self._finish_changes)
         )

@@ -3,12 +3,14 @@
 import functools
 import warnings
 
+import ebbtide
 import gpu_training
 import torch
 import torch.nn.functional as F
 from gpu_cases import push_out_the_weights, trained
 from gpu_training import (
     assert_same_as_plain,
+    assert_same_tensors,
     device,
     on_host,
     one_pass,
@@ -148,3 +150,46 @@ class FrozenAndBorrowed(nn.Sequential):
 def a_weight_that_a_checkpoint_borrows_leaves_again():
     make_model = functools.partial(chain, FrozenAndBorrowed)
     assert_same_as_plain(make_model, through_chain, share=0.6, steps=2)
+
+
+def compiled_function(model, x):
+    def loss(x):
+        return (model(x) @ model[0].weight).sum()
+
+    torch.compile(loss, backend="eager")(x).backward()
+    return model[0].weight.grad
+
+
+def strict_export(model, x):
+    return torch.export.export(model, (x,), strict=True).module()(x)
+
+
+def gradient_of_each_row(model, x):
+    def loss(weights, row):
+        return torch.func.functional_call(model, weights, row).sum()
+
+    weights = {name: weight.detach() for name, weight in model[:1].named_parameters()}
+    return torch.func.vmap(torch.func.grad(loss), (None, 0))(weights, x)["0.weight"]
+
+
+TRACERS = {f.__name__: f for f in (gradient_of_each_row, compiled_function, strict_export)}
+
+
+@case("gradient_of_each_row", thorough=("compiled_function", "strict_export"))
+def a_tracer_takes_weights_that_have_left(name):
+    def run(device_memory):
+        with open_session(device_memory) as session:
+            torch.manual_seed(0)
+            model = chain()[:3]
+            optimizer = ebbtide.AdamW(model.parameters())
+            if session:
+                others = chain()  # which pushes the model's weights out
+                session.attach(nn.ModuleList([model, others]), optimizer)
+                on_host(others.state_dict())
+            else:
+                model.to(device())
+            torch.manual_seed(1)
+            return on_host({name: TRACERS[name](model, rows().detach())})
+
+    wanted = run(None)
+    assert_same_tensors(run(int(0.15 * plain(chain, through_chain, steps=1).peak_bytes)), wanted)

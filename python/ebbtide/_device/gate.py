@@ -29,6 +29,7 @@ _C: Any = torch._C
 _DATA: Any = torch._C.TensorBase.data
 
 
+@_disable_dynamo
 def _enter(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     return _call(func, args, kwargs or {})
 
@@ -263,6 +264,7 @@ def _alias(func: Any, source: torch.Tensor, args: tuple[Any, ...], kwargs: dict[
     return _call_with_elements(func, "alias", args, kwargs)
 
 
+@_disable_dynamo
 def _set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
     if not _is_paged(source):
         _DATA.__set__(tensor, source)
@@ -285,6 +287,7 @@ class _Data:
 
 
 def _aliasing(stock: Any) -> Any:
+    @_disable_dynamo
     @functools.wraps(stock)
     def call(*args: Any, **kwargs: Any) -> Any:
         source = next(filter(_is_paged, [*args, *kwargs.values()]), None)
@@ -300,12 +303,15 @@ def _wrap_calls_that_make_aliases() -> None:
     parameter_class: Any = nn.Parameter
     new_parameter = nn.Parameter.__new__
 
+    @_disable_dynamo
     @functools.wraps(new_parameter)
     def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
         if _is_paged(data):  # which PyTorch would take for a tensor of a custom class
             return torch.Tensor._make_subclass(cls, data, requires_grad)
         return new_parameter(cls, data, requires_grad)
 
+    for accessor in (_Data.__get__, _Data.__set__):
+        torch._dynamo.eval_frame.skip_code(accessor.__code__)
     tensor_class.data = _Data()
     tensor_class._make_subclass = staticmethod(_aliasing(torch.Tensor._make_subclass))
     tensor_class.as_subclass = _aliasing(torch.Tensor.as_subclass)

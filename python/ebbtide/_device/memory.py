@@ -102,9 +102,10 @@ class Memory:
                 _C.DisableTorchFunction(),
                 torch.inference_mode(False) if inferring else nullcontext(),
                 _C._DisableTorchDispatch(),
+                _C._DisableFuncTorch(),
             ):
                 for tensor in followers:
-                    tensor.data = Layout.of(tensor).on(storage)
+                    _C.TensorBase.data.__set__(tensor, Layout.of(tensor).on(storage))
         self.unregister()
         self.storage = storage
         _by_storage[storage._cdata] = self
