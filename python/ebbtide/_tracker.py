@@ -259,7 +259,8 @@ class Tracker:
                 self.graphs.hook(part for part in self.rules if part is not module)
         hooks_saving = _saving_hooks.may_push()
         begun = self._thread.current = _Pass(activity, hooks_saving, Originals(self.tier))
-        _C._stash_obj_in_tls(_ENCLOSING, weakref.ref(begun))
+        if isinstance(self.tier, DeviceTier):
+            _C._stash_obj_in_tls(_ENCLOSING, weakref.ref(begun))
         if hooks_saving:
             _autograd._push_saved_tensors_default_hooks(*self.saving_hooks)
         return begun
@@ -302,6 +303,8 @@ class Tracker:
         top = current and _autograd._top_saved_tensors_default_hooks(True)
         if current and current.hooks_saving and top and top[0] is self.saving_hooks[0]:
             _autograd._pop_saved_tensors_default_hooks()
+        if _C._is_key_in_tls(_ENCLOSING) and hasattr(_C, "_remove_obj_from_tls"):
+            _C._remove_obj_from_tls(_ENCLOSING)  # or the thread would need the GIL as it ends
         self._thread.current = None
 
     # Saved tensors
