@@ -1,6 +1,7 @@
 """The rig itself, without Ebbtide."""
 
 import copy
+import ctypes
 import threading
 
 import pytest
@@ -55,3 +56,12 @@ def test_devices_cannot_be_mixed():
 def test_the_device_can_run_out():
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(torch.cuda.mem_get_info()[1], device="cuda")
+
+
+def test_freed_ranges_of_addresses_are_used_again():
+    driver, size_bytes = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t(100 << 30)
+    addresses, zero = [ctypes.c_uint64(), ctypes.c_uint64()], ctypes.c_uint64()
+    for address in addresses:
+        driver.cuMemAddressReserve(ctypes.byref(address), size_bytes, zero, zero, zero)
+        driver.cuMemAddressFree(address, size_bytes)
+    assert addresses[0].value == addresses[1].value

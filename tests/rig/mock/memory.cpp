@@ -19,6 +19,8 @@ char *arena, *mirror;
 size_t arena_top, used_bytes;
 using Ranges = std::map<const char *, size_t>;
 Ranges &allocations = *new Ranges, &pinned = *new Ranges;
+// Those of expandable segments, by size. Each is larger than the device, so they must be reused.
+auto &freed_ranges = *new std::multimap<size_t, char *>;
 
 size_t whole_pages(size_t size_bytes) {
     return (size_bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
@@ -37,10 +39,16 @@ void make_arena() {
     arena = reinterpret_cast<char *>(whole_pages(reinterpret_cast<size_t>(range)));
 }
 
-// No address is given out twice.
 char *reserve(size_t size_bytes) {
     if (!arena) {
         make_arena();
+    }
+    if (auto freed = freed_ranges.extract(size_bytes)) {
+        return freed.mapped();
+    }
+    if (arena_top + whole_pages(size_bytes) > ARENA_BYTES) {
+        fputs("rig: the device's addresses have run out\n", stderr);
+        abort();
     }
     return arena + std::exchange(arena_top, arena_top + whole_pages(size_bytes));
 }
@@ -219,7 +227,7 @@ RUNTIME(cudaMemGetInfo, (size_t *left, size_t *all), *left = free_bytes(), *all 
 
 DRIVER(cuMemAddressReserve, (CUdeviceptr *p, size_t size, size_t, CUdeviceptr, unsigned long long),
        *p = (CUdeviceptr)reserve(size))
-DRIVER(cuMemAddressFree, (CUdeviceptr, size_t))
+DRIVER(cuMemAddressFree, (CUdeviceptr p, size_t size), freed_ranges.emplace(size, (char *)p))
 DRIVER(cuMemGetAllocationGranularity,
        (size_t *size, const CUmemAllocationProp *, CUmemAllocationGranularity_flags),
        *size = PAGE_BYTES)
