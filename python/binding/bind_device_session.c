@@ -103,16 +103,16 @@ static PyObject *tier_report(PyObject *module, PyObject *tuple) {
     ebb_tier_report got;
     EBB_WITHOUT_GIL(ebb_tier_describe(caller.runtime, &got));
     return Py_BuildValue(
-        "{sKsKsKsKsKsKsKsKsKsKsdsdsd}(NNNN)(ii)", FIELD(got, budget_bytes), FIELD(got, peak_bytes),
-        FIELD(got, needed_bytes), FIELD(got, pinned_bytes),
+        "{sKsKsKsKsKsKsKsKsKsKsdsdsdsN}(NNNN)(ii)", FIELD(got, budget_bytes),
+        FIELD(got, peak_bytes), FIELD(got, needed_bytes), FIELD(got, pinned_bytes),
         NUMBER("peak_pinned_bytes", got.pinned_peak_bytes),
         NUMBER("peak_pageable_bytes", got.pageable_peak_bytes), FIELD(got, swap_bytes),
         FIELD(got, steps), FIELD(got, missed_bytes), FIELD(got, overshoots), "stall_seconds",
         (double)got.stall_ns / 1e9, "to_host_bytes_per_second", got.to_host_bytes_per_s,
-        "to_device_bytes_per_second", got.to_device_bytes_per_s,
-        role_fields(got.roles[EBB_ROLE_ACTIVATION]), role_fields(got.roles[EBB_ROLE_PARAMETER]),
-        role_fields(got.roles[EBB_ROLE_GRADIENT]), role_fields(got.roles[EBB_ROLE_OPTIMIZER]),
-        (int)got.state_mode, (int)got.favoured_mode);
+        "to_device_bytes_per_second", got.to_device_bytes_per_s, "planned",
+        PyBool_FromLong(got.planned), role_fields(got.roles[EBB_ROLE_ACTIVATION]),
+        role_fields(got.roles[EBB_ROLE_PARAMETER]), role_fields(got.roles[EBB_ROLE_GRADIENT]),
+        role_fields(got.roles[EBB_ROLE_OPTIMIZER]), (int)got.state_mode, (int)got.favoured_mode);
 }
 
 PyMethodDef ebb_py_device_session_methods[] = {

@@ -54,6 +54,7 @@ class DeviceReport:
     stall_seconds: float  #: that the device has spent waiting for transfers
     missed_bytes: int  #: fetched at their use, which nothing had foreseen
     overshoots: int  #: stretches between two hooks that went over the budget
+    planned: bool  #: the last step gave a plan
     to_host_bytes_per_second: float  #: measured; 0 until enough has moved
     to_device_bytes_per_second: float
     optimizer_mode: str

@@ -15,4 +15,11 @@ typedef struct ebb_share {
  */
 ebb_share ebb_runtime_share(ebb_runtime *runtime, size_t held_bytes, size_t coming_bytes);
 
+/* The same at a point of a step that this runtime does not hear of. The process counts towards the
+ * peak, and towards the need as if the other pool had shrunk to `least_bytes`. */
+ebb_share ebb_runtime_watch(ebb_runtime *runtime, size_t held_bytes, size_t least_bytes);
+
+/* Fails with EBB_OVER_BUDGET if the need has been more than the budget since the last call. */
+ebb_status ebb_runtime_check_watched(ebb_runtime *runtime);
+
 #endif

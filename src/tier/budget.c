@@ -126,7 +126,11 @@ static ebb_status check_device(const ebb_tier_runtime *runtime) {
 }
 
 static ebb_status check_host(const ebb_tier_runtime *runtime) {
-    if (!runtime->pool.fell_short || !runtime->host) {
+    if (!runtime->host) {
+        return EBB_OK;
+    }
+    EBB_TRY(ebb_runtime_check_watched(runtime->host));
+    if (!runtime->pool.fell_short) {
         return EBB_OK;
     }
     ebb_share host = ebb_runtime_share(runtime->host, runtime->pool.held_bytes, 0);
@@ -139,8 +143,8 @@ static ebb_status check_host(const ebb_tier_runtime *runtime) {
 }
 
 void ebb_tier_check_budgets(ebb_tier_runtime *runtime) {
-    (void)(ebb_tier_ok(runtime, check_device(runtime)) &&
-           ebb_tier_ok(runtime, check_host(runtime)));
+    (void)ebb_tier_ok(runtime, check_device(runtime));
+    (void)ebb_tier_ok(runtime, check_host(runtime));
     runtime->budget.need_bytes = 0;
     runtime->pool.fell_short = false;
 }

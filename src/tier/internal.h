@@ -141,6 +141,9 @@ ebb_buffer *ebb_tier_take_buffer(ebb_tier_runtime *runtime, size_t size_bytes, b
 /* Asks the host what the pool may hold, with `coming_bytes` more about to be taken. */
 void ebb_tier_learn_share(ebb_tier_runtime *runtime, size_t coming_bytes);
 
+/* The same at a point, where the process also counts against the host's budget. */
+void ebb_tier_watch_host(ebb_tier_runtime *runtime);
+
 /* Keeps the pool within its share, and the disk busy with what must go there. */
 void ebb_tier_tend_pool(ebb_tier_runtime *runtime);
 

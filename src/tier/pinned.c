@@ -71,15 +71,27 @@ void ebb_tier_destroy_buffer(ebb_tier_runtime *runtime, ebb_buffer *buffer) {
     free(buffer);
 }
 
-void ebb_tier_learn_share(ebb_tier_runtime *runtime, size_t coming_bytes) {
+static void set_share(ebb_tier_runtime *runtime, size_t share_bytes) {
     ebb_pinned_pool *pool = &runtime->pool;
-    size_t share_bytes =
-        runtime->host ? ebb_runtime_share(runtime->host, pool->held_bytes, coming_bytes).most_bytes
-                      : SIZE_MAX;
     /* The gap keeps small changes in the rest of the process from unpinning anything. */
     size_t limit_bytes = ebb_min(pool->cap_bytes, share_bytes - share_bytes / 16);
     pool->share_bytes = ebb_min(pool->cap_bytes, share_bytes);
     pool->limit_bytes = ebb_max(limit_bytes, EBB_FEWEST_BUFFERS * runtime->segment_bytes);
+}
+
+void ebb_tier_learn_share(ebb_tier_runtime *runtime, size_t coming_bytes) {
+    ebb_runtime *host = runtime->host;
+    size_t held_bytes = runtime->pool.held_bytes;
+    set_share(runtime,
+              host ? ebb_runtime_share(host, held_bytes, coming_bytes).most_bytes : SIZE_MAX);
+}
+
+void ebb_tier_watch_host(ebb_tier_runtime *runtime) {
+    size_t held_bytes = runtime->pool.held_bytes;
+    size_t least_bytes = EBB_FEWEST_BUFFERS * runtime->segment_bytes;
+    if (runtime->host) {
+        set_share(runtime, ebb_runtime_watch(runtime->host, held_bytes, least_bytes).most_bytes);
+    }
 }
 
 static ebb_buffer *smallest_free(const ebb_tier_runtime *runtime, size_t size_bytes) {

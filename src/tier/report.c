@@ -89,6 +89,7 @@ void ebb_tier_describe(ebb_tier_runtime *runtime, ebb_tier_report *report) {
     report->swap_bytes = runtime->space.reserved_bytes;
     report->segment_bytes = runtime->segment_bytes;
     report->swap_in_memory = disk_facts(runtime).in_memory;
+    report->planned = runtime->course.exists;
     report->state_mode = runtime->policy.state_mode;
     ebb_tier_measure_rates(runtime, report);
     report->favoured_mode = advise(runtime, report);

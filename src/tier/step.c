@@ -41,9 +41,7 @@ void ebb_tier_keep_briefly(ebb_tier_runtime *runtime, ebb_tier_hold *hold) {
 static uint64_t open_point(ebb_tier_runtime *runtime, uint64_t key, bool recorded) {
     uint64_t name = recorded ? record_point(runtime, key) : ebb_hash(key, ++runtime->unique_names);
     ebb_tier_open_mark(runtime, recorded);
-    if (runtime->pool.held_bytes > 0) {
-        ebb_tier_learn_share(runtime, 0);
-    }
+    ebb_tier_watch_host(runtime);
     return name;
 }
 

@@ -273,6 +273,7 @@ typedef struct ebb_tier_report {
     ebb_state_mode state_mode;
     ebb_state_mode favoured_mode; /* by the measured rates; only ever advice */
     bool swap_in_memory;
+    bool planned; /* the last step gave a plan */
     ebb_tier_role_report roles[EBB_ROLE_COUNT];
 } ebb_tier_report;
 

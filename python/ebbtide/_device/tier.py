@@ -281,7 +281,8 @@ class DeviceTier:
 
     def report(self) -> Report:
         device = device_report(self._name, *self.runtime.call(_native.tier_report))
-        return dataclasses.replace(self._host.report(), steps=device.steps, device=device)
+        host = self._host.report()
+        return dataclasses.replace(host, steps=device.steps, planned=device.planned, device=device)
 
     def last_step(self) -> dict[str, Any]:
         raise Error("traces and pictures show two tiers, and so only training on the CPU")

@@ -107,11 +107,26 @@ static void a_budget_with_no_room_for_buffers_names_one_that_has(void **state) {
     finish_both(&run);
 }
 
+static void what_the_process_takes_during_a_step_counts(void **state) {
+    (void)state;
+    size_t budget_bytes = OTHER_BYTES + EBB_MIB;
+    training run;
+    start_both(&run, budget_bytes);
+    other_bytes += 50 * EBB_MIB;
+    assert_true(DO(run.rig, begin, NULL, EBB_FORWARD));
+    other_bytes = OTHER_BYTES;
+    assert_fails(ebb_tier_end_step(run.rig->runtime, NULL), EBB_OVER_BUDGET, "could not move");
+    assert_true(host_runtime->session.budget.need_peak_bytes >= OTHER_BYTES + 50 * EBB_MIB);
+    training_step(&run);
+    finish_both(&run);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_pool_takes_what_is_left_and_shrinks_when_the_rest_grows),
         cmocka_unit_test(the_hosts_idle_pages_and_tensors_make_way),
         cmocka_unit_test(a_budget_with_no_room_for_buffers_names_one_that_has),
+        cmocka_unit_test(what_the_process_takes_during_a_step_counts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
