@@ -123,6 +123,21 @@ void ebb_tier_destroy_event(ebb_tier_runtime *runtime, ebb_device_event *event);
 void ebb_tier_drain(ebb_tier_runtime *runtime, ebb_device_stream stream);
 void ebb_tier_quiesce(ebb_tier_runtime *runtime);
 
+/* slabs.c: pinned memory, and the buffers that it is cut into */
+
+void ebb_tier_put_on(ebb_tier_runtime *runtime, ebb_buffer *buffer, ebb_rack rack);
+
+/* All of it is one free buffer. */
+void ebb_tier_add_slab(ebb_tier_runtime *runtime, size_t size_bytes);
+
+/* A free buffer of just this size, from the smallest gap that will do. NULL if there is none. */
+ebb_buffer *ebb_tier_carve(ebb_tier_runtime *runtime, size_t size_bytes);
+
+/* Nothing uses the buffers of what these remove. The second is false if no slab is empty. */
+void ebb_tier_remove_slab(ebb_tier_runtime *runtime, ebb_slab *slab);
+bool ebb_tier_remove_empty_slab(ebb_tier_runtime *runtime);
+void ebb_tier_free_slabs(ebb_tier_runtime *runtime);
+
 /* pinned.c: the pool of buffers */
 
 static inline ebb_buffer *ebb_tier_first_on(const ebb_tier_runtime *runtime, ebb_rack rack) {
@@ -132,8 +147,6 @@ static inline ebb_buffer *ebb_tier_first_on(const ebb_tier_runtime *runtime, ebb
 static inline bool ebb_buffer_is_busy(const ebb_buffer *buffer) {
     return buffer->rack <= EBB_RACK_READING;
 }
-
-void ebb_tier_put_on(ebb_tier_runtime *runtime, ebb_buffer *buffer, ebb_rack rack);
 
 /* A free buffer. Without `wait`, NULL unless one is to be had at once. */
 ebb_buffer *ebb_tier_take_buffer(ebb_tier_runtime *runtime, size_t size_bytes, bool wait);
@@ -146,8 +159,6 @@ void ebb_tier_watch_host(ebb_tier_runtime *runtime);
 
 /* Keeps the pool within its share, and the disk busy with what must go there. */
 void ebb_tier_tend_pool(ebb_tier_runtime *runtime);
-
-void ebb_tier_destroy_buffer(ebb_tier_runtime *runtime, ebb_buffer *buffer);
 
 /* segments.c: copies between the device, buffers and the disk */
 

@@ -1,75 +1,14 @@
-/* The pool of pinned buffers. Each is made at the size that was asked for, to a page, and is kept:
- * pinning is slow, and the next step asks for the same sizes. */
-#include <stdlib.h>
-
-#include "os/buffer.h"
-#include "os/memory.h"
+/* The pool of pinned buffers: when it grows and shrinks, and which copy makes way for another. */
 #include "runtime/sharing.h"
 #include "tier/internal.h"
 
-/* A full pool lends a buffer this many times too large, before it unpins one to pin another. */
+/* A slab is small beside the pool, of which one may be unused, and large beside a segment, of which
+ * a part may be left over at the end of each. */
 enum {
-    MOST_OVERSIZE = 4
+    SLABS_IN_POOL = 16,
+    FEWEST_SEGMENTS_IN_SLAB = 4,
+    MOST_SEGMENTS_IN_SLAB = 16
 };
-
-static void take_off(ebb_pinned_pool *pool, ebb_buffer *buffer) {
-    ebb_list_remove(&pool->racks[buffer->rack], &buffer->link);
-    pool->rack_bytes[buffer->rack] -= buffer->size_bytes;
-}
-
-static void add_to(ebb_pinned_pool *pool, ebb_buffer *buffer, ebb_rack rack) {
-    buffer->rack = rack;
-    ebb_list_append(&pool->racks[rack], &buffer->link);
-    pool->rack_bytes[rack] += buffer->size_bytes;
-}
-
-void ebb_tier_put_on(ebb_tier_runtime *runtime, ebb_buffer *buffer, ebb_rack rack) {
-    take_off(&runtime->pool, buffer);
-    add_to(&runtime->pool, buffer, rack);
-}
-
-static ebb_buffer *create_buffer(ebb_tier_runtime *runtime, size_t size_bytes) {
-    ebb_pinned_pool *pool = &runtime->pool;
-    ebb_tier_report *report = &runtime->report;
-    ebb_buffer *buffer = calloc(1, sizeof *buffer);
-    char *address = buffer ? ebb_os_buffer_map(size_bytes) : NULL;
-    if (!address) {
-        free(buffer);
-        (void)ebb_tier_ok(runtime, ebb_out_of_memory("a copy of a device tensor"));
-        return NULL;
-    }
-    /* Resident even if pinning is refused, so that the process's size includes all of the pool. */
-    ebb_os_memory_populate(address, size_bytes);
-    buffer->address = address;
-    buffer->size_bytes = size_bytes;
-    buffer->pinned =
-        runtime->device->table->host_pin(runtime->device, address, size_bytes) == EBB_OK;
-    add_to(pool, buffer, EBB_RACK_FREE);
-    pool->held_bytes += size_bytes;
-    pool->pageable_bytes += buffer->pinned ? 0 : size_bytes;
-    report->pinned_peak_bytes = ebb_max(report->pinned_peak_bytes, pool->held_bytes);
-    report->pageable_peak_bytes = ebb_max(report->pageable_peak_bytes, pool->pageable_bytes);
-    if (!EBB_DRIVE(runtime, event_create, false, &buffer->event)) {
-        ebb_tier_destroy_buffer(runtime, buffer);
-        return NULL;
-    }
-    return buffer;
-}
-
-void ebb_tier_destroy_buffer(ebb_tier_runtime *runtime, ebb_buffer *buffer) {
-    ebb_pinned_pool *pool = &runtime->pool;
-    ebb_device *device = runtime->device;
-    take_off(pool, buffer);
-    pool->held_bytes -= buffer->size_bytes;
-    pool->pageable_bytes -= buffer->pinned ? 0 : buffer->size_bytes;
-    ebb_tier_destroy_event(runtime, &buffer->event);
-    /* An address that the driver still knows must never be given to anyone else. */
-    if (!buffer->pinned ||
-        ebb_tier_driver_ok(runtime, device->table->host_unpin(device, buffer->address))) {
-        ebb_os_buffer_unmap(buffer->address, buffer->size_bytes);
-    }
-    free(buffer);
-}
 
 static void set_share(ebb_tier_runtime *runtime, size_t share_bytes) {
     ebb_pinned_pool *pool = &runtime->pool;
@@ -94,45 +33,48 @@ void ebb_tier_watch_host(ebb_tier_runtime *runtime) {
     }
 }
 
-static ebb_buffer *smallest_free(const ebb_tier_runtime *runtime, size_t size_bytes) {
-    ebb_buffer *best = NULL;
-    for (ebb_link *link = runtime->pool.racks[EBB_RACK_FREE].last; link; link = link->previous) {
-        ebb_buffer *buffer = EBB_ITEM(link, ebb_buffer, link);
-        if (buffer->size_bytes == size_bytes) {
-            return buffer;
-        }
-        if (buffer->size_bytes > size_bytes && (!best || buffer->size_bytes < best->size_bytes)) {
-            best = buffer;
-        }
-    }
-    return best;
-}
-
-static bool may_grow(ebb_tier_runtime *runtime, size_t size_bytes) {
+static size_t next_slab_bytes(const ebb_tier_runtime *runtime) {
     const ebb_pinned_pool *pool = &runtime->pool;
-    if (pool->held_bytes + size_bytes > pool->limit_bytes) {
-        return false;
-    }
-    ebb_tier_learn_share(runtime, size_bytes);
-    return pool->held_bytes + size_bytes <= pool->limit_bytes;
+    size_t share_bytes = SLABS_IN_POOL * runtime->segment_bytes;
+    size_t count = ebb_max(pool->held_bytes / share_bytes, FEWEST_SEGMENTS_IN_SLAB);
+    count = ebb_min(ebb_min(count, MOST_SEGMENTS_IN_SLAB), pool->limit_bytes / share_bytes);
+    size_t left_bytes = ebb_excess(pool->limit_bytes, pool->held_bytes);
+    return ebb_min(ebb_max(count, 1) * runtime->segment_bytes,
+                   left_bytes - left_bytes % pool->unit_bytes);
 }
 
-/* Takes the oldest buffer of a rack one move closer to being free. False if there is none. */
-static bool work_on(ebb_tier_runtime *runtime, ebb_rack rack) {
-    ebb_buffer *buffer = ebb_tier_first_on(runtime, rack);
-    if (!buffer) {
+/* By a slab with room for `size_bytes`. False if the limit forbids it. */
+static bool grow(ebb_tier_runtime *runtime, size_t size_bytes) {
+    size_t slab_bytes = next_slab_bytes(runtime);
+    if (slab_bytes >= size_bytes) {
+        ebb_tier_learn_share(runtime, slab_bytes);
+        slab_bytes = ebb_min(slab_bytes, next_slab_bytes(runtime));
+    }
+    if (slab_bytes < size_bytes) {
         return false;
     }
+    ebb_tier_add_slab(runtime, slab_bytes);
+    return true;
+}
+
+/* Takes a buffer that is neither free nor held one move closer to being free. */
+static void work_on_buffer(ebb_tier_runtime *runtime, ebb_buffer *buffer) {
     if (ebb_buffer_is_busy(buffer)) {
         ebb_tier_finish(runtime, buffer);
-    } else if (rack == EBB_RACK_DUE || rack == EBB_RACK_KEPT) {
+    } else if (buffer->rack == EBB_RACK_DUE || buffer->rack == EBB_RACK_KEPT) {
         ebb_tier_spill(runtime, buffer);
-    } else if (rack == EBB_RACK_FREE) {
-        ebb_tier_destroy_buffer(runtime, buffer);
     } else {
         ebb_tier_drop_buffer(runtime, buffer->segment);
     }
-    return true;
+}
+
+/* The same for the oldest of a rack. False if there is none. */
+static bool work_on(ebb_tier_runtime *runtime, ebb_rack rack) {
+    ebb_buffer *buffer = ebb_tier_first_on(runtime, rack);
+    if (buffer) {
+        work_on_buffer(runtime, buffer);
+    }
+    return buffer != NULL;
 }
 
 /* One move towards a free buffer, the cheapest first. False when none is left. */
@@ -152,33 +94,73 @@ static bool work_for_buffer(ebb_tier_runtime *runtime) {
 ebb_buffer *ebb_tier_take_buffer(ebb_tier_runtime *runtime, size_t size_bytes, bool wait) {
     size_bytes = ebb_round_up(size_bytes, runtime->pool.unit_bytes);
     while (!ebb_tier_has_failed(runtime)) {
-        ebb_buffer *buffer = smallest_free(runtime, size_bytes);
-        if (buffer && buffer->size_bytes == size_bytes) {
+        ebb_buffer *buffer = ebb_tier_carve(runtime, size_bytes);
+        if (buffer || ebb_tier_has_failed(runtime)) {
             return buffer;
         }
-        if (may_grow(runtime, size_bytes)) {
-            return create_buffer(runtime, size_bytes);
-        }
-        if (buffer && buffer->size_bytes <= MOST_OVERSIZE * size_bytes) {
-            return buffer;
-        }
-        if (work_on(runtime, EBB_RACK_CACHED) || work_on(runtime, EBB_RACK_FREE)) {
+        if (grow(runtime, size_bytes) || work_on(runtime, EBB_RACK_CACHED) ||
+            ebb_tier_remove_empty_slab(runtime)) {
             continue;
         }
         if (!wait) {
             break;
         }
         if (!work_for_buffer(runtime)) {
-            return create_buffer(runtime, size_bytes); /* the few that are held are oversized */
+            ebb_tier_add_slab(runtime, size_bytes); /* the few that are held leave no gap */
         }
     }
     return NULL;
 }
 
+/* What emptying it would cost, or SIZE_MAX while the host is at work in it. */
+static size_t bytes_to_move(const ebb_slab *slab) {
+    size_t size_bytes = 0;
+    for (const ebb_buffer *buffer = slab->first; buffer; buffer = buffer->next_in_slab) {
+        if (buffer->segment && buffer->segment->holds > 0) {
+            return SIZE_MAX;
+        }
+        size_bytes += buffer->rack < EBB_RACK_CACHED ? buffer->size_bytes : 0;
+    }
+    return size_bytes;
+}
+
+static ebb_slab *cheapest_slab(const ebb_pinned_pool *pool) {
+    ebb_slab *cheapest = NULL;
+    size_t least_bytes = SIZE_MAX;
+    for (ebb_link *link = pool->slabs.last; link; link = link->previous) {
+        ebb_slab *slab = EBB_ITEM(link, ebb_slab, link);
+        size_t size_bytes = bytes_to_move(slab);
+        if (size_bytes < least_bytes) {
+            cheapest = slab;
+            least_bytes = size_bytes;
+        }
+    }
+    return cheapest;
+}
+
+/* In rounds, so that its writes overlap. */
+static void empty_and_remove(ebb_tier_runtime *runtime, ebb_slab *slab) {
+    bool is_empty = false;
+    while (!is_empty && !ebb_tier_has_failed(runtime)) {
+        is_empty = true;
+        for (ebb_buffer *buffer = slab->first; buffer; buffer = buffer->next_in_slab) {
+            is_empty &= buffer->rack == EBB_RACK_FREE;
+            if (buffer->rack != EBB_RACK_FREE && !ebb_tier_has_failed(runtime)) {
+                work_on_buffer(runtime, buffer);
+            }
+        }
+    }
+    if (is_empty) {
+        ebb_tier_remove_slab(runtime, slab);
+    }
+}
+
 static void shrink(ebb_tier_runtime *runtime) {
     ebb_pinned_pool *pool = &runtime->pool;
+    ebb_slab *slab = NULL;
     while (pool->held_bytes > pool->limit_bytes && !ebb_tier_has_failed(runtime) &&
-           (work_on(runtime, EBB_RACK_FREE) || work_for_buffer(runtime))) {
+           (slab = cheapest_slab(pool))) {
+        empty_and_remove(runtime, slab);
     }
     pool->fell_short |=
         pool->held_bytes > pool->share_bytes && pool->limit_bytes > pool->share_bytes;

@@ -134,13 +134,6 @@ static void lift_budgets(ebb_tier_runtime *runtime) {
     }
 }
 
-static void free_spare_buffers(ebb_tier_runtime *runtime) {
-    ebb_buffer *buffer = NULL;
-    while ((buffer = ebb_tier_first_on(runtime, EBB_RACK_FREE))) {
-        ebb_tier_destroy_buffer(runtime, buffer);
-    }
-}
-
 static void bring_back(ebb_tier_runtime *runtime, ebb_tier_piece *piece) {
     if (piece->state == EBB_PIECE_ABSENT) {
         ebb_status status = ebb_tier_start_fetch(runtime, piece);
@@ -183,7 +176,8 @@ ebb_status ebb_tier_close(ebb_tier_runtime *runtime, ebb_device_stream stream) {
     ebb_tier_free_marks(runtime);
     (void)ebb_tier_bury(runtime, true);
     bring_all_back(runtime);
-    free_spare_buffers(runtime);
+    while (ebb_tier_remove_empty_slab(runtime)) {
+    }
     return ebb_tier_unlock(runtime);
 }
 
@@ -196,16 +190,13 @@ static void free_handles(const ebb_list *list, size_t link_offset) {
 
 /* No stream uses a buffer any more, whatever its event says. */
 static void free_buffers(ebb_tier_runtime *runtime) {
-    for (ebb_rack rack = 0; rack < EBB_RACK_COUNT; rack++) {
+    for (ebb_rack rack = EBB_RACK_WRITING; rack <= EBB_RACK_READING; rack++) {
         ebb_buffer *buffer = NULL;
         while ((buffer = ebb_tier_first_on(runtime, rack))) {
-            if (buffer->extent) {
-                ebb_tier_finish(runtime, buffer);
-            } else {
-                ebb_tier_destroy_buffer(runtime, buffer);
-            }
+            ebb_tier_finish(runtime, buffer);
         }
     }
+    ebb_tier_free_slabs(runtime);
 }
 
 static void free_blocks(ebb_tier_runtime *runtime) {

@@ -35,13 +35,23 @@ typedef enum ebb_rack {
     EBB_RACK_COUNT
 } ebb_rack;
 
+/* One pinned range. Its buffers cover it without a gap, in the order of their addresses. */
+typedef struct ebb_slab {
+    ebb_link link;
+    char *address;
+    size_t size_bytes;
+    bool pinned; /* unless the driver refused */
+    struct ebb_buffer *first;
+} ebb_slab;
+
 /* A transfer belongs to its buffer, so a segment can let go of one that is still in use. */
 typedef struct ebb_buffer {
     ebb_link link;
     ebb_rack rack;
     char *address;
     size_t size_bytes;
-    bool pinned;
+    ebb_slab *slab;
+    struct ebb_buffer *next_in_slab;
     ebb_segment *segment;
     ebb_device_event event; /* the end of the device's use, on `stream` */
     ebb_device_stream stream;
@@ -181,6 +191,8 @@ typedef struct ebb_lane {
 } ebb_lane;
 
 typedef struct ebb_pinned_pool {
+    ebb_list slabs;
+    ebb_list spare_buffers; /* with no memory: they keep their events for the next use */
     ebb_list racks[EBB_RACK_COUNT];
     size_t rack_bytes[EBB_RACK_COUNT];
     size_t held_bytes;

@@ -70,10 +70,12 @@ static bool map_slice(ebb_tier_runtime *runtime, ebb_spot spot, ebb_tier_place *
         return false;
     }
     ebb_buffer *buffer = segment->buffer;
-    if (!buffer->pinned || !EBB_DRIVE(runtime, host_map, buffer->address, &place->base)) {
+    const ebb_slab *slab = buffer->slab;
+    if (!slab->pinned || !EBB_DRIVE(runtime, host_map, slab->address, &place->base)) {
         ebb_tier_release_segment(runtime, segment);
         return false;
     }
+    place->base += (size_t)(buffer->address - slab->address);
     place->host = buffer->address;
     place->offset_bytes = spot.offset_bytes;
     ebb_tier_send_away(runtime, segment->piece); /* a plan may have called for it */

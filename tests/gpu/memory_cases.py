@@ -1,6 +1,7 @@
 """What a session reserves on the device and pins in RAM, and what it reports of both."""
 
 import os
+import random
 from pathlib import Path
 
 import ebbtide
@@ -64,3 +65,15 @@ def ram_that_a_forward_takes_counts_against_memory():
             step(*trained, 4, 512)
         report = session.report()
         assert min(report.peak_bytes, report.needed_bytes) > budget_bytes, report
+
+
+@case()
+def changing_lengths_pin_no_more_than_the_longest():
+    lengths = random.Random(0)
+    with open_session(torch.cuda.memory_allocated() + 32 * MIB) as session:
+        trained = attached(session, nn.Sequential(nn.PReLU(), *(nn.ReLU() for _ in range(48))))
+        step(*trained, 1 << 14, 16)
+        longest_bytes = session.report().device.pinned_bytes
+        for _ in range(12):
+            step(*trained, lengths.randint(3 << 12, 1 << 14), 16)
+        assert 0 < session.report().device.peak_pinned_bytes <= 1.15 * longest_bytes

@@ -81,17 +81,26 @@ static void any_range_can_be_read_and_written_wherever_it_is(void **state) {
     rig_finish(self);
 }
 
-static void pinned_buffers_are_exact_and_used_again(void **state) {
+static void changing_sizes_are_carved_from_the_same_slabs(void **state) {
     (void)state;
-    rig *self = start();
-    size_t page_bytes = ebb_os_buffer_page_bytes();
-    for (uint64_t seed = 1; seed <= 3; seed++) {
-        tensor *subject = adopted(self, EBB_ROLE_PARAMETER, seed);
+    rig *self = rig_start((rig_options){.standin = {.schedule = STANDIN_LAZY}});
+    size_t longest_bytes = 0;
+    for (size_t count = COUNT; count > COUNT / 2; count -= 700) {
+        tensor *subjects[24];
+        for (size_t i = 0; i < 24; i++) {
+            subjects[i] = rig_tensor(self, count, EBB_F32, i + 1);
+            assert_true(rig_adopt(self, subjects[i], EBB_ROLE_PARAMETER, i + 1));
+        }
         evict_all(self);
-        assert_int_equal(counts_now().pinned_bytes, ebb_round_up(BYTES, page_bytes));
-        assert_int_equal(host.map_count, ebb_divide_up(BYTES, ebb_max(SEGMENT_BYTES, page_bytes)));
-        rig_let_go(self, subject);
+        longest_bytes = count == COUNT ? host.mapped_bytes : longest_bytes;
+        assert_int_equal(counts_now().pinned_bytes, longest_bytes);
+        for (size_t i = 0; i < 24; i++) {
+            rig_let_go(self, subjects[i]);
+        }
     }
+    size_t need_bytes = 24 * ebb_round_up(BYTES, ebb_os_buffer_page_bytes());
+    assert_in_range(longest_bytes, need_bytes, need_bytes + need_bytes * 15 / 100);
+    assert_true(host.map_count < 24);
     rig_finish(self);
 }
 
@@ -334,7 +343,7 @@ static void wrong_arguments_are_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_range_can_be_read_and_written_wherever_it_is),
-        cmocka_unit_test(pinned_buffers_are_exact_and_used_again),
+        cmocka_unit_test(changing_sizes_are_carved_from_the_same_slabs),
         cmocka_unit_test(a_block_is_copied_again_only_if_it_may_have_changed),
         cmocka_unit_test(what_is_owned_small_fixed_or_held_stays),
         cmocka_unit_test(a_gradient_is_summed_as_it_leaves),
