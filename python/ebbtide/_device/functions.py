@@ -17,7 +17,7 @@ _WITHOUT_ELEMENTS = frozenset(
     register_hook register_post_accumulate_grad_hook backward grad detach detach_ view view_as t
     transpose permute squeeze unsqueeze expand expand_as narrow select split chunk unbind as_strided
     unflatten empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_zeros
-    new_ones new_full alias slice
+    new_ones new_full alias slice _is_zerotensor
     """.split()  # noqa: SIM905
 )
 #: They share the memory with another library, for as long as that likes.

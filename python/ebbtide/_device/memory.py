@@ -31,6 +31,10 @@ def memory_of(tensor: torch.Tensor) -> "Memory | None":
     return _by_storage.get(_C._storage_address(tensor)) if _C._has_storage(tensor) else None
 
 
+def memory_on(storage: torch.UntypedStorage) -> "Memory | None":
+    return _by_storage.get(storage._cdata)
+
+
 class Memory:
     """The bytes of a block, and the tensors that follow them from one storage to the next.
 
