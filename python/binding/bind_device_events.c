@@ -52,6 +52,22 @@ static PyObject *tier_copy(PyObject *module, PyObject *arguments) {
             : ebb_tier_read(caller.runtime, caller.stream, block, offset_bytes, size_bytes, host));
 }
 
+static PyObject *tier_discard(PyObject *module, PyObject *arguments) {
+    ebb_tier_block *block = NULL;
+    size_t offset_bytes = 0;
+    size_t size_bytes = 0;
+    PARSE("O&O&O&", ebb_py_block, &block, ebb_py_size, &offset_bytes, ebb_py_size, &size_bytes)
+    EBB_RETURN_NONE_AFTER(ebb_tier_discard(caller.runtime, block, offset_bytes, size_bytes));
+}
+
+static PyObject *tier_is_damaged(PyObject *module, PyObject *arguments) {
+    ebb_tier_block *block = NULL;
+    bool damaged = false;
+    PARSE("O&", ebb_py_block, &block)
+    EBB_WITHOUT_GIL(damaged = block && ebb_tier_is_damaged(caller.runtime, block));
+    return PyBool_FromLong(damaged);
+}
+
 static PyObject *tier_make_room(PyObject *module, PyObject *arguments) {
     size_t size_bytes = 0;
     PARSE("O&", ebb_py_size, &size_bytes)
@@ -164,6 +180,8 @@ PyMethodDef ebb_py_device_events_methods[] = {
     {"tier_adopt", tier_adopt, METH_VARARGS, NULL},
     {"tier_make_state", tier_make_state, METH_VARARGS, NULL},
     {"tier_copy", tier_copy, METH_VARARGS, NULL},
+    {"tier_discard", tier_discard, METH_VARARGS, NULL},
+    {"tier_is_damaged", tier_is_damaged, METH_VARARGS, NULL},
     {"tier_make_room", tier_make_room, METH_VARARGS, NULL},
     {"tier_begin", tier_begin, METH_VARARGS, NULL},
     {"tier_end_step", tier_end_step, METH_O, NULL},

@@ -61,6 +61,17 @@ static PyObject *tier_close(PyObject *module, PyObject *tuple) {
     EBB_RETURN_NONE_AFTER(ebb_tier_close(caller.runtime, caller.stream));
 }
 
+static PyObject *tier_is_paging(PyObject *module, PyObject *tuple) {
+    (void)module;
+    ebb_py_caller caller;
+    if (!ebb_py_tier_caller(tuple, &caller)) {
+        return NULL;
+    }
+    bool is_paging = false;
+    EBB_WITHOUT_GIL(is_paging = ebb_tier_is_paging(caller.runtime));
+    return PyBool_FromLong(is_paging);
+}
+
 static PyObject *tier_abandon(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
     ebb_py_abandon_tiers();
@@ -118,6 +129,7 @@ static PyObject *tier_report(PyObject *module, PyObject *tuple) {
 PyMethodDef ebb_py_device_session_methods[] = {
     {"tier_open", tier_open, METH_VARARGS, NULL},
     {"tier_close", tier_close, METH_O, NULL},
+    {"tier_is_paging", tier_is_paging, METH_O, NULL},
     {"tier_abandon", tier_abandon, METH_NOARGS, NULL},
     {"tier_set_policy", tier_set_policy, METH_VARARGS, NULL},
     {"tier_report", tier_report, METH_O, NULL},

@@ -111,6 +111,9 @@ class HostTier:
             for tensor in sharers:
                 tensor.data = Layout.of(tensor).on(copy)
 
+    def move_state(self, optimizer: torch.optim.Optimizer) -> None:
+        """No parameter changes its device here."""
+
     def vacate(self) -> None:
         _native.vacate()
 

@@ -16,6 +16,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _native, _paging
+from ._device import direct
+from ._device.memory import Memory, memory_on
 from ._errors import Error, StorageError
 from ._ranks import local
 from ._tensors import Activity, ByteRange, byte_range, is_dense, is_movable
@@ -33,7 +35,8 @@ class _Unfinished(threading.local):
 
 
 _unfinished = _Unfinished()
-_spoiled: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
+_Place = torch.UntypedStorage | Memory
+_spoiled: weakref.WeakKeyDictionary[_Place, str] = weakref.WeakKeyDictionary()
 
 
 def complete(change: Callable[[], None]) -> None:
@@ -102,7 +105,7 @@ def check_sound(values: Iterable[object]) -> None:
     if not _spoiled:
         return
     for storage in _storages(values):
-        if cause := _spoiled.get(storage):
+        if cause := _spoiled.get(_lasting(storage)) or _spoiled.get(storage):
             raise Error(
                 f"{cause}, so this model and its optimizer cannot be trained or saved: "
                 "restore both with ebbtide.load(), or build them anew"
@@ -122,11 +125,12 @@ def finish_or_abandon_updates() -> None:
 @contextmanager
 def spoiling(tensors: Iterable[object], cause: str) -> Iterator[None]:
     """The tensors are spoiled until the block has ended well, and sound afterwards."""
-    storages = _storages(tensors)
-    _spoil(storages, cause)
+    tensors = list(tensors)
+    places = list(map(_lasting, _storages(tensors)))
+    _spoil(_storages(tensors), cause)
     yield
-    for storage in storages:
-        _spoiled.pop(storage, None)
+    for place in (*places, *_storages(tensors)):
+        _spoiled.pop(place, None)
 
 
 @contextmanager
@@ -139,6 +143,7 @@ def overwriting(
     with spoiling(targets, "a checkpoint was only partly loaded"):
         for covered in _covered_ranges(targets):
             _native.discard(covered)
+        direct.discard(map(local, targets))
         yield
     for parameter in parameters:
         if parameter.grad is not None and _is_lost(parameter.grad):
@@ -147,11 +152,13 @@ def overwriting(
 
 def _is_lost(gradient: torch.Tensor) -> bool:
     with _paging.tracker.pending.unseen(gradient) if _paging.tracker else nullcontext():
-        return any(s in _spoiled or _is_damaged(s) for s in _storages([gradient]))
+        is_lost = (_lasting(s) in _spoiled or _is_damaged(s) for s in _storages([gradient]))
+        return any(is_lost) or direct.is_damaged(local(gradient))
 
 
 def close_and_catch_up(close: Callable[[], None], pending: "Pending") -> None:
     """Close the runtime, and then make the updates that a full disk was holding up."""
+    moving = [(place, cause) for place, cause in _spoiled.items() if isinstance(place, Memory)]
     try:
         pending.release_all()
         close()
@@ -163,6 +170,7 @@ def close_and_catch_up(close: Callable[[], None], pending: "Pending") -> None:
             _spoil(damaged, "a tensor was damaged on disk")
         raise
     finally:
+        _spoiled.update((memory.storage, cause) for memory, cause in moving)
         complete(pending.finish_all)
 
 
@@ -175,6 +183,11 @@ def _storages(values: Iterable[object]) -> list[torch.UntypedStorage]:
         ]
 
 
+def _lasting(storage: torch.UntypedStorage) -> _Place:
+    """A tensor that is paged on a device gets another storage each time that it moves."""
+    return memory_on(storage) or storage
+
+
 def _is_damaged(storage: torch.UntypedStorage) -> bool:
     try:
         return _native.is_damaged(storage.data_ptr())
@@ -184,7 +197,7 @@ def _is_damaged(storage: torch.UntypedStorage) -> bool:
 
 def _spoil(storages: Iterable[torch.UntypedStorage], cause: str) -> None:
     _guard_every_optimizer()
-    _spoiled.update(dict.fromkeys(storages, cause))
+    _spoiled.update(dict.fromkeys(map(_lasting, storages), cause))
 
 
 @functools.cache

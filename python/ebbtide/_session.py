@@ -150,6 +150,7 @@ class Session:
         for weight in filter(tier.is_movable, whole.parameters()):
             tracker.backward.watch(weight)
         if optimizer is not None:
+            tier.move_state(optimizer)
             tracker.steps.adopt(optimizer)
         tier.vacate()
 

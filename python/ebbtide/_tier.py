@@ -49,6 +49,9 @@ class Tier(Protocol):
     def adopt(self, tensors: Iterable[object], role: Role) -> None:
         """Declare tensors, moving them in from wherever they are, with their ties."""
 
+    def move_state(self, optimizer: torch.optim.Optimizer) -> None:
+        """Have the optimizer's state follow the parameters that `adopt` has moved."""
+
     def vacate(self) -> None:
         """Make room for code that allocates tensors without hooks."""
 

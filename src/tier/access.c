@@ -111,3 +111,43 @@ ebb_status ebb_tier_write(ebb_tier_runtime *runtime, ebb_device_stream stream,
                           const void *from) {
     return transfer(runtime, stream, block, offset_bytes, size_bytes, NULL, from);
 }
+
+static void discard(ebb_tier_runtime *runtime, ebb_segment *segment) {
+    ebb_tier_piece *piece = segment->piece;
+    if (piece->state == EBB_PIECE_ARRIVING && piece->pins == 0) {
+        ebb_tier_give_up_fetch(runtime, piece);
+    }
+    if (piece->state == EBB_PIECE_RESIDENT) {
+        ebb_tier_invalidate(runtime, piece);
+        ebb_tier_restand(runtime, piece);
+    } else if (piece->state == EBB_PIECE_ABSENT && segment->holds == 0) {
+        ebb_tier_drop_copy(runtime, segment);
+        segment->blank = true;
+    }
+}
+
+/* It collects no transfers, since one that has read ahead may have found the damage. */
+ebb_status ebb_tier_discard(ebb_tier_runtime *runtime, ebb_tier_block *block, size_t offset_bytes,
+                            size_t size_bytes) {
+    EBB_TRY(check_range(block, offset_bytes, size_bytes));
+    size_t end_bytes = offset_bytes + size_bytes;
+    (void)ebb_tier_lock(runtime);
+    for (size_t at = ebb_round_up(offset_bytes, runtime->segment_bytes);
+         at < end_bytes && !ebb_tier_has_failed(runtime); at += runtime->segment_bytes) {
+        ebb_segment *segment = ebb_tier_spot(runtime, block, at).segment;
+        if (at + segment->size_bytes <= end_bytes) {
+            discard(runtime, segment);
+        }
+    }
+    return ebb_tier_unlock(runtime);
+}
+
+bool ebb_tier_is_damaged(ebb_tier_runtime *runtime, const ebb_tier_block *block) {
+    bool damaged = false;
+    (void)ebb_tier_lock(runtime);
+    for (size_t i = 0; i < ebb_divide_up(block->size_bytes, runtime->segment_bytes); i++) {
+        damaged |= block->pieces->segments[i].damaged;
+    }
+    ebb_tier_unlock_quietly(runtime);
+    return damaged;
+}

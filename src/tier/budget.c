@@ -26,7 +26,8 @@ void ebb_tier_note_peak(ebb_tier_runtime *runtime, size_t peak_bytes) {
 void ebb_tier_end_stretch(ebb_tier_runtime *runtime) {
     ebb_device_budget *budget = &runtime->budget;
     size_t peak_bytes = 0;
-    if (runtime->closed || !ask_usage(runtime, &peak_bytes) || !runtime->training) {
+    if (!ebb_tier_has_budget(runtime) || !ask_usage(runtime, &peak_bytes) || runtime->closed ||
+        !runtime->training) {
         return;
     }
     ebb_tier_note_peak(runtime, peak_bytes);
@@ -50,7 +51,7 @@ void ebb_tier_end_stretch(ebb_tier_runtime *runtime) {
 void ebb_tier_begin_stretch(ebb_tier_runtime *runtime) {
     ebb_device_budget *budget = &runtime->budget;
     size_t peak_bytes = 0;
-    if (budget->stirred && !runtime->closed) {
+    if (budget->stirred && ebb_tier_has_budget(runtime)) {
         (void)ask_usage(runtime, &peak_bytes);
     }
     budget->stretch_resident_bytes = budget->resident_bytes;
@@ -89,10 +90,13 @@ bool ebb_tier_is_pressed(const ebb_tier_runtime *runtime) {
 /* In the first pass the largest allocation, such as a language model's logits, is still to come. */
 size_t ebb_tier_allowance_bytes(const ebb_tier_runtime *runtime) {
     const ebb_device_budget *budget = &runtime->budget;
-    if (runtime->closed) {
+    if (!ebb_tier_has_budget(runtime)) {
         return SIZE_MAX;
     }
     size_t room_bytes = ebb_excess(budget->total_bytes, budget->unmovable_bytes);
+    if (runtime->closed) {
+        return room_bytes / 2; /* no point says what the next operator needs */
+    }
     size_t allowance_bytes = ebb_excess(room_bytes, budget->margin_bytes + budget->headroom_bytes);
     bool explored =
         runtime->report.steps > 0 || (runtime->evaluated && runtime->activity == EBB_EVALUATING);

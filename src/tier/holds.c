@@ -43,7 +43,8 @@ static void fetch_now(ebb_tier_runtime *runtime, ebb_tier_piece *piece) {
         return;
     }
     ebb_status status = ebb_tier_start_fetch(runtime, piece);
-    if (status == EBB_NO_MEMORY && !runtime->closed) {
+    if (status == EBB_NO_MEMORY) {
+        runtime->pages_on = runtime->closed;
         ebb_tier_clear(runtime, runtime->budget.total_bytes);
         status = ebb_tier_has_failed(runtime) ? EBB_OK : ebb_tier_start_fetch(runtime, piece);
     }

@@ -8,6 +8,8 @@
 #include "tier/types.h"
 #include "tier/waits.h"
 
+#define EBB_UNLIMITED_BYTES (SIZE_MAX / 4)
+
 /* An update on the host holds six, and transfers need some more. */
 enum {
     EBB_FEWEST_BUFFERS = 8
@@ -56,6 +58,10 @@ static inline bool ebb_tier_is_inside(const ebb_tier_runtime *runtime) {
 
 static inline bool ebb_tier_is_recording(const ebb_tier_runtime *runtime) {
     return !runtime->closed && runtime->activity != EBB_IDLE && runtime->activity != EBB_EVALUATING;
+}
+
+static inline bool ebb_tier_has_budget(const ebb_tier_runtime *runtime) {
+    return !runtime->closed || runtime->pages_on;
 }
 
 /* Whether the user's code can get at it while it is resident. */

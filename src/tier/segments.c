@@ -66,7 +66,7 @@ void ebb_tier_note_change(ebb_tier_runtime *runtime, ebb_segment *segment) {
     set_on_disk(runtime, segment, false);
     ebb_space_drop(&runtime->space, segment->extent);
     segment->extent = NULL;
-    segment->blank = false;
+    segment->blank = segment->damaged = false;
     segment->piece->summed = false;
 }
 
@@ -203,8 +203,11 @@ static void end_disk_use(ebb_tier_runtime *runtime, ebb_buffer *buffer) {
     buffer->extent = NULL;
     if (segment && buffer->rack == EBB_RACK_WRITING) {
         set_on_disk(runtime, segment, ebb_tier_ok(runtime, status));
-    } else if (segment && !ebb_tier_ok(runtime, status == EBB_OK ? verify(segment) : status)) {
-        ebb_tier_drop_buffer(runtime, segment);
+    } else if (segment) {
+        segment->damaged = !ebb_tier_ok(runtime, status == EBB_OK ? verify(segment) : status);
+        if (segment->damaged) {
+            ebb_tier_drop_buffer(runtime, segment);
+        }
     }
 }
 

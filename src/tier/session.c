@@ -1,11 +1,10 @@
-/* Opening, closing and destroying the device runtime. */
+/* Opening and destroying the device runtime. */
 #include <stdlib.h>
 
 #include "os/buffer.h"
 #include "tier/internal.h"
 
 #define SMALLEST_SEGMENT_BYTES (64 * EBB_KIB)
-#define UNLIMITED_BYTES (SIZE_MAX / 4)
 
 /* Larger segments mean fewer calls, and smaller ones a finer grain within the budgets. */
 enum {
@@ -49,8 +48,8 @@ static ebb_status open_lower_tiers(ebb_tier_runtime *runtime, const ebb_tier_opt
     ebb_queue_info info = {.struct_size = sizeof info};
     EBB_TRY(ebb_queue_describe(runtime->space.queue, &info));
     pool->unit_bytes = ebb_max(ebb_os_buffer_page_bytes(), info.alignment_bytes);
-    pool->cap_bytes =
-        options->pinned_bytes ? ebb_min(options->pinned_bytes, UNLIMITED_BYTES) : UNLIMITED_BYTES;
+    pool->cap_bytes = options->pinned_bytes ? ebb_min(options->pinned_bytes, EBB_UNLIMITED_BYTES)
+                                            : EBB_UNLIMITED_BYTES;
     ebb_tier_learn_share(runtime, 0);
     runtime->segment_bytes =
         ebb_max(options->segment_bytes ? options->segment_bytes : default_segment_bytes(runtime),
@@ -77,7 +76,7 @@ ebb_status ebb_tier_open(const ebb_tier_options *options, ebb_tier_runtime **run
     made->policy =
         (ebb_tier_policy){EBB_STATE_PLANNED, EBB_PLANNED, EBB_PLANNED, EBB_TIER_SMALLEST_BYTES};
     ebb_device_budget *budget = &made->budget;
-    budget->total_bytes = ebb_min(options->device_bytes, UNLIMITED_BYTES);
+    budget->total_bytes = ebb_min(options->device_bytes, EBB_UNLIMITED_BYTES);
     budget->default_margin = options->margin_bytes == SIZE_MAX;
     budget->margin_bytes = budget->default_margin ? budget->total_bytes / 5 : options->margin_bytes;
     if (ebb_tier_ok(made, open_lower_tiers(made, options)) && ebb_tier_open_lanes(made)) {
@@ -103,80 +102,6 @@ ebb_status ebb_tier_set_policy(ebb_tier_runtime *runtime, ebb_tier_policy policy
         runtime->policy = policy;
         runtime->state_placed = false;
         ebb_tier_place_state(runtime);
-    }
-    return ebb_tier_unlock(runtime);
-}
-
-/* Once nothing is running, whatever the failure left unordered no longer matters. If the driver
- * still works, what is off the device can come back. */
-static void recover(ebb_tier_runtime *runtime, ebb_device_stream stream) {
-    runtime->driver_error.status = EBB_OK;
-    ebb_tier_quiesce(runtime);
-    ebb_tier_drain(runtime, stream);
-}
-
-static void lift_budgets(ebb_tier_runtime *runtime) {
-    runtime->closed = true;
-    runtime->host = NULL;
-    runtime->pool.cap_bytes = UNLIMITED_BYTES;
-    runtime->course.on_course = false;
-    ebb_tier_learn_share(runtime, 0);
-    ebb_tier_keep_briefly(runtime, NULL);
-    for (int role = 0; role < EBB_ROLE_COUNT; role++) {
-        EBB_EACH_TIER_BLOCK (block, &runtime->by_role[role]) {
-            EBB_EACH_PIECE (piece, block) {
-                piece->placement = block->owner ? EBB_PLACE_KEEP : piece->placement;
-                piece->to_disk = false;
-                ebb_tier_rerack_piece(runtime, piece);
-                ebb_tier_restand(runtime, piece);
-            }
-        }
-    }
-}
-
-static void bring_back(ebb_tier_runtime *runtime, ebb_tier_piece *piece) {
-    if (piece->state == EBB_PIECE_ABSENT) {
-        ebb_status status = ebb_tier_start_fetch(runtime, piece);
-        (void)ebb_tier_ok(runtime, status == EBB_NO_MEMORY ? EBB_OK : status);
-    }
-    if (piece->state == EBB_PIECE_ARRIVING) {
-        (void)ebb_tier_arrive(runtime, piece);
-    }
-    if (piece->state == EBB_PIECE_RESIDENT) {
-        ebb_tier_invalidate(runtime, piece);
-        ebb_tier_finish_transfers(runtime, piece);
-    }
-}
-
-/* One damaged block must not keep the others away. */
-static void bring_all_back(ebb_tier_runtime *runtime) {
-    static const ebb_role ORDER[] = {EBB_ROLE_PARAMETER, EBB_ROLE_GRADIENT, EBB_ROLE_ACTIVATION};
-    ebb_error first = {0};
-    for (size_t i = 0; i < sizeof ORDER / sizeof *ORDER; i++) {
-        EBB_EACH_TIER_BLOCK (block, &runtime->by_role[ORDER[i]]) {
-            ebb_error_keep(&first, ebb_error_raise(&runtime->error));
-            if (!ebb_tier_is_broken(runtime)) {
-                bring_back(runtime, block->pieces);
-            }
-        }
-    }
-    if (first.status != EBB_OK) {
-        runtime->error = first;
-    }
-}
-
-ebb_status ebb_tier_close(ebb_tier_runtime *runtime, ebb_device_stream stream) {
-    (void)ebb_tier_lock(runtime);
-    runtime->stream = stream;
-    if (ebb_tier_is_broken(runtime)) {
-        recover(runtime, stream);
-    }
-    lift_budgets(runtime);
-    runtime->activity = EBB_IDLE;
-    ebb_tier_free_marks(runtime);
-    (void)ebb_tier_bury(runtime, true);
-    bring_all_back(runtime);
-    while (ebb_tier_remove_empty_slab(runtime)) {
     }
     return ebb_tier_unlock(runtime);
 }
@@ -223,6 +148,7 @@ void ebb_tier_destroy(ebb_tier_runtime *runtime) {
     /* The lock is never given up, so a notice from a callback is not heard. */
     (void)ebb_tier_lock(runtime);
     runtime->closed = true;
+    runtime->pages_on = false;
     for (int role = 0; role < EBB_ROLE_COUNT; role++) {
         ebb_tier_block *block = NULL;
         while ((block = EBB_ITEM(runtime->by_role[role].first, ebb_tier_block, link))) {

@@ -108,10 +108,13 @@ ebb_status ebb_tier_open(const ebb_tier_options *options, ebb_tier_runtime **run
 
 ebb_status ebb_tier_set_policy(ebb_tier_runtime *runtime, ebb_tier_policy policy);
 
-/* Lifts the budgets, and brings back as much as obtain() grants: parameters, then gradients, then
- * activations. Every call goes on working, for optimizer state and for what did not fit, but
- * nothing is sent away to make room any more. Closes even if it fails. */
+/* Lifts the budgets and brings back the parameters and gradients, if obtain() grants them all with
+ * room to compute in, and then what it can of the activations. Otherwise both budgets stay, and
+ * blocks go on making way for each other. Every call goes on working. Closes even if it fails. */
 ebb_status ebb_tier_close(ebb_tier_runtime *runtime, ebb_device_stream stream);
+
+/* Whether blocks may still be sent away to make room. */
+bool ebb_tier_is_paging(ebb_tier_runtime *runtime);
 
 /* Waits for the transfers, and frees every block, hold, saved tensor and update. Takes NULL. Never
  * call it, or anything else here, in a forked child. */
@@ -145,6 +148,14 @@ ebb_status ebb_tier_read(ebb_tier_runtime *runtime, ebb_device_stream stream, eb
 ebb_status ebb_tier_write(ebb_tier_runtime *runtime, ebb_device_stream stream,
                           ebb_tier_block *block, size_t offset_bytes, size_t size_bytes,
                           const void *from);
+
+/* The caller will overwrite this range, so its copies, which may be damaged, are never read again.
+ * Until then its bytes are unspecified. A segment that it covers only in part is left as it is. */
+ebb_status ebb_tier_discard(ebb_tier_runtime *runtime, ebb_tier_block *block, size_t offset_bytes,
+                            size_t size_bytes);
+
+/* Whether the latest read from disk of some part of it has failed. */
+bool ebb_tier_is_damaged(ebb_tier_runtime *runtime, const ebb_tier_block *block);
 
 /* Sends blocks away until the caller can allocate `size_bytes` within the budget, as far as they
  * can. For loading a model (0, after each adoption), for code that runs without hooks, and for any

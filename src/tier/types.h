@@ -68,8 +68,9 @@ struct ebb_segment {
     ebb_extent *extent;
     uint32_t checksum;
     bool on_disk;
-    bool blank;  /* all zeros, which need no place */
-    bool wanted; /* soon, in RAM */
+    bool damaged; /* there, by the latest read */
+    bool blank;   /* all zeros, which need no place */
+    bool wanted;  /* soon, in RAM */
     unsigned holds;
 };
 
@@ -241,6 +242,7 @@ struct ebb_tier_runtime {
     ebb_error error;        /* of the call under way */
     ebb_error driver_error; /* stays until close */
     bool closed;
+    bool pages_on; /* after closing, since the device cannot hold everything */
 
     ebb_device *device;
     ebb_device_stream stream; /* the current one */

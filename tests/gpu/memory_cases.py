@@ -3,14 +3,22 @@
 import os
 import random
 from pathlib import Path
+from unittest import mock
 
 import ebbtide
 import torch
-from gpu_cases import case, raises
-from gpu_training import device, open_session
+from ebbtide._device import tier
+from gpu_training import MEMORY, device
+from registry import case, raises
 from torch import nn
 
 MIB = 1 << 20
+
+
+def open_session(device_memory, memory=MEMORY, *, pinned_bytes=0, **options):
+    """With segments of the usual size, since these tensors are not scaled down."""
+    with mock.patch.multiple(tier, SEGMENT_BYTES=0, PINNED_BYTES=pinned_bytes):
+        return ebbtide.Session(memory, device_memory=device_memory, **options)
 
 
 def linear_layers(count, width=512, kind=nn.Sequential):
@@ -59,7 +67,7 @@ class Hungry(nn.Sequential):
 def ram_that_a_forward_takes_counts_against_memory():
     device_bytes = allocated_with_workspaces() + 128 * MIB
     budget_bytes = resident_bytes() + 300 * MIB
-    with ebbtide.Session(budget_bytes, device_memory=device_bytes) as session:
+    with open_session(device_bytes, budget_bytes) as session:
         trained = attached(session, linear_layers(2, kind=Hungry))
         with raises(ebbtide.BudgetError, "Use memory="):
             step(*trained, 4, 512)

@@ -6,6 +6,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 
@@ -32,7 +33,7 @@ class _Sink(ABC):
                 continue
             staged = self._staged(part.shape, part.dtype)
             for piece, staged_piece in _compact_pieces(part, staged):
-                with _paging.resident(piece):
+                with _held(piece):
                     staged_piece.copy_(piece)
             self._move(staged.data_ptr(), staged.nbytes)
 
@@ -125,8 +126,13 @@ class Stream(_Sink):
 def copy_in_slices(target: torch.Tensor, source: torch.Tensor) -> None:
     """`target.copy_(source)`, of which neither has to fit in memory."""
     for source_part, target_part in _compact_pieces(source, target) if source.numel() else ():
-        with _paging.resident(source_part):
+        with _held(source_part):
             _scatter(source_part, target_part)
+
+
+def _held(tensor: torch.Tensor, *, write: bool = False) -> AbstractContextManager[None]:
+    """`copy_` reaches a device's tensor wherever it is, and holding would fetch all of it."""
+    return _paging.resident(tensor, write=write) if tensor.is_cpu else nullcontext()
 
 
 def _is_laid_out_as_stored(tensor: torch.Tensor) -> bool:
@@ -178,5 +184,5 @@ def _scatter(staged: torch.Tensor, part: torch.Tensor) -> None:
         if stride == 0:  # expanded: copy_ refuses to write one element many times
             part, staged = part.narrow(dim, 0, 1), staged.narrow(dim, 0, 1)
     for piece, staged_piece in _compact_pieces(part, staged):
-        with _paging.resident(piece, write=True):
+        with _held(piece, write=True):
             piece.copy_(staged_piece)

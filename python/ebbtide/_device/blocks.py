@@ -123,6 +123,8 @@ class Runtime:
         driver = cuda.backend.driver
         self.handle = _native.tier_open(driver, device.index or 0, Callbacks(device), *options)
         self.is_open = True
+        #: It stays so after closing, if the device cannot hold everything.
+        self.is_paging = True
         #: Those that are announced, and not yet made.
         self.updates: weakref.WeakSet[object] = weakref.WeakSet()
         self._settling = threading.Lock()
@@ -198,10 +200,12 @@ class Runtime:
         try:
             self.call(_native.tier_close)
         finally:
-            self._loans.clear()
-            for block in self.live_blocks():
-                if block.memory.address:
-                    block.set_free()
+            self.is_paging = self.call(_native.tier_is_paging)
+            if not self.is_paging:
+                self._loans.clear()
+                for block in self.live_blocks():
+                    if block.memory.address:
+                        block.set_free()
 
 
 # A forked child has no usable driver, and at the exit the callbacks may have gone already.

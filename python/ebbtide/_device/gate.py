@@ -21,7 +21,7 @@ from torch.utils._foreach_utils import _foreach_supported_types as _clipping_for
 from .. import _paging, _saving_hooks
 from .._dispatch_keys import set_class
 from .._tensors import dense_strides, is_dense, plain_type
-from . import functions, sliced
+from . import direct, functions, sliced
 from .arithmetic import flat
 from .blocks import ACTIVATION, Block, Loan, Runtime, block_of
 
@@ -158,8 +158,8 @@ def _call_with_elements(func: Any, name: str, args: tuple[Any, ...], kwargs: dic
         _paging.tracker.backward.notice()
         with _C.DisableTorchFunctionSubclass():
             _paging.tracker.pending.finish_for(tensors)
-    if name == "copy_" and len(args) == 2 and _copy_state_directly(*args):
-        return args[0]
+    if (result := direct.call(name, args, kwargs)) is not None:
+        return result
     lasting, write = functions.outlasts_the_call(func, name), functions.may_write(name, kwargs)
     with _fetched(tensors, lasting=lasting, write=write):
         result = func(*args, **kwargs)
@@ -220,19 +220,6 @@ def _saving_for_the_session() -> Any:
     """Outside the model, so that backward fetches what the operator saves."""
     assert _paging.tracker is not None
     return torch.autograd.graph.saved_tensors_hooks(*_paging.tracker.saving_hooks)
-
-
-def _copy_state_directly(target: Any, source: Any) -> bool:
-    if not isinstance(source, torch.Tensor):
-        return False
-    with _C.DisableTorchFunctionSubclass():
-        if torch.is_grad_enabled() and (target.requires_grad or source.requires_grad):
-            return False
-        for state, host in ((target, source), (source, target)):
-            block = block_of(state)
-            if block and block.is_sliced:
-                return sliced.copy_directly(block, state, host, write=state is target)
-    return False
 
 
 def _copy_on_host(tensor: torch.Tensor) -> torch.Tensor:

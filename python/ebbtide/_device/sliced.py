@@ -5,25 +5,13 @@ from contextlib import contextmanager
 
 import torch
 
-from .. import _native, _paging
-from .._tensors import Layout, has_strides, is_dense, is_plain
+from .. import _native
+from .._tensors import Layout
 from . import cuda
 from .blocks import Block
 from .memory import Memory
 
 _PIECE_BYTES = 8 << 20
-
-
-def copy_directly(block: Block, state: torch.Tensor, host: torch.Tensor, *, write: bool) -> bool:
-    """Between a view of the state and a tensor on the CPU. False unless they are laid out alike."""
-    alike = is_plain(host) and (host.dtype, host.shape) == (state.dtype, state.shape)
-    if not (alike and is_dense(state) and has_strides(host, state.stride())):
-        return False
-    if state.numel():
-        span = (state.storage_offset() * state.itemsize, state.nbytes)
-        with _paging.resident(host, write=not write):
-            block.runtime.call(_native.tier_copy, block.handle, *span, host.data_ptr(), write)
-    return True
 
 
 def _copy_whole(block: Block, storage: torch.UntypedStorage, *, write: bool) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any, TypeGuard
 
 import torch
@@ -18,7 +19,7 @@ from .._report import OPTIMIZER_MODES, Report, device_report
 from .._sizes import format_size, parse_size
 from .._tensors import Activity, Layout, Role, is_dense, is_ordinary, is_plain
 from .._tier import Stored
-from . import cuda, sliced
+from . import arrival, cuda, sliced
 from .blocks import ACTIVATION, Block, Loan, Runtime, block_of
 from .gate import Hold, can_gate, gate, is_gated
 from .memory import Memory, absent
@@ -51,7 +52,7 @@ class _Saved:
         block, runtime = self._block, self._block.runtime
         runtime.settle()
         hold = runtime.call(_native.tier_restore, self._handle)
-        if runtime.is_open and (block.is_let_go or block.role != ACTIVATION):
+        if runtime.is_paging and (block.is_let_go or block.role != ACTIVATION):
             runtime.end_later(Loan(hold, [block]))
         return block.memory.storage
 
@@ -83,7 +84,11 @@ class DeviceTier:
             self._device, budget_bytes, PINNED_BYTES, SEGMENT_BYTES, tuple(disk)
         )
         self._warned_of_pinning = False
+        #: The ids of the parameters that `adopt` has moved here.
+        self._moved: set[int] = set()
         self.set_policy(Policy())
+        self._undo = ExitStack()
+        arrival.page_converted_modules(self, self._undo)
 
     @property
     def runtime(self) -> Runtime:
@@ -206,10 +211,22 @@ class DeviceTier:
         """As `Module.to` does, but with room made for each tensor."""
         self._host.vacate()
         self._make_room(tensor.nbytes)
+        self._moved.add(id(tensor))
         gradient, tensor.grad = tensor.grad, None
         tensor.data = tensor.detach().to(self._device)
         if gradient is not None:
             tensor.grad = gradient.to(self._device)
+
+    def move_state(self, optimizer: torch.optim.Optimizer) -> None:
+        if not getattr(optimizer, "_ebbtide_pages_itself", False):
+            arrival.move_state(optimizer, self._moved, self._paged_copy)
+
+    def _paged_copy(self, state: torch.Tensor) -> torch.Tensor:
+        self._host.vacate()
+        self._make_room(state.nbytes)
+        copy = state.to(self._device)
+        self.adopt([copy], Role.OPTIMIZER)
+        return copy
 
     def _make_room(self, size_bytes: int) -> None:
         self.runtime.settle(thoroughly=True)
@@ -291,10 +308,11 @@ class DeviceTier:
         runtime, self._runtime = self.runtime, None
         try:
             runtime.close()
-            if not runtime.updates:
+            if not (runtime.updates or runtime.is_paging):
                 sliced.bring_back([block for block in runtime.live_blocks() if block.is_sliced])
         finally:
             self._host.close()
+            self._undo.close()
 
 
 def _may_be_paged(tensor: torch.Tensor, role: Role) -> bool:

@@ -228,7 +228,7 @@ static void a_refusing_allocator_gets_everything_back_first(void **state) {
     rig_finish(self);
 }
 
-static void close_brings_back_what_fits_and_keeps_the_rest_readable(void **state) {
+static void what_does_not_all_fit_is_still_paged_after_close(void **state) {
     (void)state;
     rig *self = start();
     tensor *gradient = adopted(self, EBB_ROLE_GRADIENT, 1);
@@ -237,9 +237,13 @@ static void close_brings_back_what_fits_and_keeps_the_rest_readable(void **state
     evict_all(self);
     self->limit_bytes = BYTES;
     assert_ok(ebb_tier_close(self->runtime, NULL));
-    assert_false(gradient->view.address);
+    assert_true(ebb_tier_is_paging(self->runtime));
+    assert_int_equal(self->used_bytes, 0);
     assert_int_equal(rig_read_checksum(self, gradient->block, BYTES), expected[0]);
+    fetch(self, weight);
     assert_int_equal(checksum_on_device(self, weight), expected[1]);
+    fetch(self, gradient);
+    assert_int_equal(checksum_on_device(self, gradient), expected[0]);
     rig_finish(self);
 }
 
@@ -349,7 +353,7 @@ int main(void) {
         cmocka_unit_test(a_gradient_is_summed_as_it_leaves),
         cmocka_unit_test(views_of_a_flat_buffer_are_updated_alike_in_every_mode),
         cmocka_unit_test(a_refusing_allocator_gets_everything_back_first),
-        cmocka_unit_test(close_brings_back_what_fits_and_keeps_the_rest_readable),
+        cmocka_unit_test(what_does_not_all_fit_is_still_paged_after_close),
         cmocka_unit_test(a_notice_from_a_callback_takes_effect_after_the_call),
         cmocka_unit_test(notices_may_come_from_any_thread_during_calls),
         cmocka_unit_test(wrong_arguments_are_refused),

@@ -237,10 +237,29 @@ static void damage_on_disk_is_found_before_use(void **state) {
     rig_finish(device);
 }
 
+static void what_is_discarded_is_not_read_back(void **state) {
+    (void)state;
+    rig *device = rig_start(TIGHT);
+    tensor *subject = large_weight(device);
+    ebb_tier_block *block = subject->block;
+    ebb_tier_hold *hold = NULL;
+    assert_ok(ebb_tier_make_room(device->runtime, NULL, SIZE_MAX));
+    host.damages_reads = true;
+    assert_ok(ebb_tier_discard(device->runtime, block, 1, tensor_bytes(subject) - 1));
+    assert_fails(ebb_tier_acquire(device->runtime, NULL, 1, &block, 1, false, &hold), EBB_CORRUPT,
+                 "damaged");
+    assert_true(ebb_tier_is_damaged(device->runtime, block));
+    assert_ok(ebb_tier_discard(device->runtime, block, 0, tensor_bytes(subject)));
+    assert_false(ebb_tier_is_damaged(device->runtime, block));
+    assert_ok(ebb_tier_acquire(device->runtime, NULL, 1, &block, 1, false, &hold));
+    rig_finish(device);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_failing_disk_loses_nothing),
         cmocka_unit_test(damage_on_disk_is_found_before_use),
+        cmocka_unit_test(what_is_discarded_is_not_read_back),
         cmocka_unit_test(a_dead_device_is_an_error_and_no_hang),
         cmocka_unit_test(every_callback_may_fail_and_lose_nothing),
         cmocka_unit_test(every_allocation_may_fail_and_lose_nothing),

@@ -1,0 +1,66 @@
+"""Takes a model and its optimizer's state to the device tensor by tensor, within the budgets."""
+
+import functools
+from collections.abc import Callable, Container
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from .._tensors import Role, is_plain
+from .._tier import Tier
+
+Convert = Callable[[torch.Tensor], torch.Tensor]
+
+
+class _Conversion:
+    """What `Module.to` and its kin apply to each tensor, with room made for the result."""
+
+    def __init__(self, convert: Convert, tier: Tier) -> None:
+        self._convert, self._tier = convert, tier
+        self._converted: torch.Tensor | None = None
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.page(self._converted)  # the module has given it its new memory by now
+        self._tier.vacate()
+        self._converted = tensor
+        return self._convert(tensor)
+
+    def page(self, tensor: torch.Tensor | None) -> None:
+        if isinstance(tensor, nn.Parameter) and tensor.is_cuda and self._tier.is_movable(tensor):
+            self._tier.declare(tensor, Role.PARAMETER, id(tensor))
+
+
+def page_converted_modules(tier: Tier, undo: ExitStack) -> None:
+    """PyTorch has no hook for a conversion. All of them go through this method."""
+    stock: Any = nn.Module._apply
+
+    @functools.wraps(stock)
+    def apply(module: nn.Module, fn: Convert, recurse: bool = True) -> Any:
+        conversion = fn if isinstance(fn, _Conversion) else _Conversion(fn, tier)
+        result = stock(module, conversion, recurse)
+        for parameter in module.parameters(recurse=False):
+            conversion.page(parameter)
+        if conversion is not fn:
+            tier.vacate()
+        return result
+
+    undo.callback(setattr, nn.Module, "_apply", stock)
+    nn.Module._apply = apply  # type: ignore[method-assign]
+
+
+def move_state(optimizer: torch.optim.Optimizer, moved: Container[int], move: Convert) -> None:
+    """To where `load_state_dict` would have put it, had the parameters been moved before."""
+
+    def follow(tensor: torch.Tensor) -> torch.Tensor:
+        return move(tensor) if is_plain(tensor) else tensor
+
+    for group in optimizer.param_groups:
+        counts_on_device = group.get("fused") or group.get("capturable")
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter) if id(parameter) in moved else None
+            if isinstance(state, dict):
+                for name in [name for name in state if name != "step" or counts_on_device]:
+                    state[name] = tree_map_only(torch.Tensor, follow, state[name])
