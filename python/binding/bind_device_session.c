@@ -16,16 +16,16 @@ static ebb_status open_both(const char *library, int ordinal, ebb_tier_options *
 
 static PyObject *tier_open(PyObject *module, PyObject *arguments) {
     (void)module;
-    ebb_tier_options options = {.margin_bytes = SIZE_MAX,
-                                .host = ebb_process_runtime(),
+    ebb_tier_options options = {.host = ebb_process_runtime(),
                                 .disk.struct_size = sizeof options.disk};
     ebb_queue_options *disk = &options.disk;
     const char *library = NULL;
     int ordinal = 0;
     PyObject *allocator = NULL;
     PyObject *paths = NULL;
-    if (!PyArg_ParseTuple(arguments, "ziOO&O&O&(O!iO&II)", &library, &ordinal, &allocator,
-                          ebb_py_size, &options.device_bytes, ebb_py_size, &options.pinned_bytes,
+    if (!PyArg_ParseTuple(arguments, "ziOO&O&O&O&O&(O!iO&II)", &library, &ordinal, &allocator,
+                          ebb_py_size, &options.device_bytes, ebb_py_size, &options.margin_bytes,
+                          ebb_py_size, &options.page_bytes, ebb_py_size, &options.pinned_bytes,
                           ebb_py_size, &options.segment_bytes, &PyTuple_Type, &paths, &disk->engine,
                           ebb_py_size, &disk->block_bytes, &disk->depth, &disk->threads)) {
         return NULL;
@@ -114,8 +114,9 @@ static PyObject *tier_report(PyObject *module, PyObject *tuple) {
     ebb_tier_report got;
     EBB_WITHOUT_GIL(ebb_tier_describe(caller.runtime, &got));
     return Py_BuildValue(
-        "{sKsKsKsKsKsKsKsKsKsKsdsdsdsN}(NNNN)(ii)", FIELD(got, budget_bytes),
-        FIELD(got, peak_bytes), FIELD(got, needed_bytes), FIELD(got, pinned_bytes),
+        "{sKsKsKsKsKsKsKsKsKsKsKsKsdsdsdsN}(NNNN)(ii)", FIELD(got, budget_bytes),
+        FIELD(got, peak_bytes), FIELD(got, peak_reserved_bytes), FIELD(got, margin_bytes),
+        FIELD(got, needed_bytes), FIELD(got, pinned_bytes),
         NUMBER("peak_pinned_bytes", got.pinned_peak_bytes),
         NUMBER("peak_pageable_bytes", got.pageable_peak_bytes), FIELD(got, swap_bytes),
         FIELD(got, steps), FIELD(got, missed_bytes), FIELD(got, overshoots), "stall_seconds",

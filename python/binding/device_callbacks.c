@@ -29,8 +29,8 @@ bool ebb_py_tier_succeeded(ebb_status status) {
 }
 
 /* Calls a method with the tuple that `format` builds. If `results` is given, the method returns a
- * tuple of two numbers at most, which go there. */
-static ebb_status call(void *allocator, const char *name, unsigned long long results[2],
+ * tuple of four numbers at most, which go there. */
+static ebb_status call(void *allocator, const char *name, unsigned long long results[4],
                        const char *format, ...) {
     PyGILState_STATE gil = PyGILState_Ensure();
     exception outer;
@@ -42,7 +42,8 @@ static ebb_status call(void *allocator, const char *name, unsigned long long res
     va_end(values);
     PyObject *method = arguments ? PyObject_GetAttrString(allocator, name) : NULL;
     PyObject *result = method ? PyObject_CallObject(method, arguments) : NULL;
-    bool worked = result && (!results || PyArg_ParseTuple(result, "|KK", &results[0], &results[1]));
+    bool worked = result && (!results || PyArg_ParseTuple(result, "|KKKK", &results[0], &results[1],
+                                                          &results[2], &results[3]));
     if (!worked) {
         exception latest;
         PyErr_Fetch(&latest.type, &latest.value, &latest.traceback);
@@ -64,14 +65,14 @@ static PyObject *or_none(void *owner) {
 
 static ebb_status obtain(void *context, void *owner, size_t size_bytes,
                          ebb_device_address *address) {
-    unsigned long long results[2] = {0};
+    unsigned long long results[4] = {0};
     EBB_TRY(
         call(context, "obtain", results, "(OK)", or_none(owner), (unsigned long long)size_bytes));
     *address = results[0];
     return *address ? EBB_OK
                     : ebb_fail(EBB_NO_MEMORY,
                                "the device has no %zu bytes free: lower device_memory, to leave "
-                               "room for other processes and for fragmentation",
+                               "room for the CUDA context and for other processes",
                                size_bytes);
 }
 
@@ -90,12 +91,18 @@ static void disown(void *context, void *owner) {
     PyGILState_Release(gil);
 }
 
-static ebb_status usage(void *context, size_t *current_bytes, size_t *peak_bytes) {
-    unsigned long long results[2] = {0};
+static ebb_status usage(void *context, ebb_tier_usage *found) {
+    unsigned long long results[4] = {0};
     EBB_TRY(call(context, "usage", results, "()"));
-    *current_bytes = results[0];
-    *peak_bytes = results[1];
+    *found = (ebb_tier_usage){results[0], results[1], results[2], results[3]};
     return EBB_OK;
+}
+
+static ebb_status reserve(void *context, size_t size_bytes, size_t limit_bytes) {
+    unsigned long long results[4] = {0};
+    EBB_TRY(call(context, "reserve", results, "(KK)", (unsigned long long)size_bytes,
+                 (unsigned long long)limit_bytes));
+    return results[0] ? EBB_OK : ebb_out_of_memory("the allocator's cache");
 }
 
 #define ADDRESS(array)                                                                       \
@@ -127,6 +134,7 @@ ebb_tier_callbacks ebb_py_callbacks(PyObject *allocator) {
                                 .give_back = give_back,
                                 .disown = disown,
                                 .usage = usage,
+                                .reserve = reserve,
                                 .update = update,
                                 .sum_squares = sum_squares};
 }

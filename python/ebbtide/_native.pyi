@@ -108,6 +108,8 @@ def tier_open(
     ordinal: int,
     callbacks: object,
     device_bytes: int,
+    margin_bytes: int,
+    page_bytes: int,
     pinned_bytes: int,
     segment_bytes: int,
     disk: tuple[object, ...],

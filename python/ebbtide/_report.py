@@ -45,6 +45,8 @@ class DeviceReport:
     name: str
     budget_bytes: int
     peak_bytes: int  #: allocated by PyTorch
+    peak_reserved_bytes: int  #: that, and PyTorch's cache
+    margin_bytes: int  #: kept free, with what the cache was found to waste
     needed_bytes: int  #: a budget that would do for what has run
     pinned_bytes: int
     peak_pinned_bytes: int
@@ -83,6 +85,8 @@ class DeviceReport:
         up = _moved(self.to_device_bytes, self.to_device_bytes_per_second)
         return [
             f"Device   {_peak_and_budget(self)}, on {self.name}",
+            f"Reserved peak {format_size(self.peak_reserved_bytes)}, "
+            f"margin {format_size(self.margin_bytes)}",
             f"Link     {down} to the host, {up} to the device, "
             f"peak {format_size(self.peak_pinned_bytes)} pinned",
             _disk_line(self._total("written_bytes"), self._total("read_bytes"), self.swap_bytes),

@@ -46,9 +46,9 @@ class Session:
         memory: The most that the whole process may hold: bytes, or text such as "2GiB" or "80%".
         path: The folder for swap space, or several to stripe over. The default is in the user's
             cache folder.
-        device_memory: The most that PyTorch may allocate on the current CUDA device: bytes, or
+        device_memory: The most that PyTorch may reserve on the current CUDA device: bytes, or
             text such as "20GiB" or "80%". `attach` then moves a model that is on the CPU there.
-        margin: The part of the budget kept free for what grows between two hooks.
+        margin: The part of each budget kept free for what grows between two hooks.
         io_engine: "auto", "io_uring" or "threads".
         io_block_size: The largest single transfer.
         io_depth: Transfers in flight, for each folder.
@@ -91,7 +91,9 @@ class Session:
         try:
             _warn_of_set_up(folders, swap_in_memory)  # which raises, if warnings are errors
             self._tier: Tier = (
-                HostTier() if device_memory is None else DeviceTier(device_memory, disk=options[2:])
+                HostTier()
+                if device_memory is None
+                else DeviceTier(device_memory, margin_bytes=options[1], disk=options[2:])
             )
             self._tracker = _paging.tracker = Tracker(self._tier)
         except BaseException:

@@ -3,16 +3,38 @@
 #include "runtime/sharing.h"
 #include "tier/internal.h"
 
-static bool ask_usage(ebb_tier_runtime *runtime, size_t *peak_bytes) {
+/* What steps differ by does not shrink with the budget, but a small one cannot spare much. */
+#define LEAST_MARGIN_BYTES (32 * EBB_MIB)
+
+static size_t default_margin_bytes(size_t total_bytes) {
+    return ebb_max(total_bytes / 32, ebb_min(total_bytes / 5, LEAST_MARGIN_BYTES));
+}
+
+void ebb_tier_open_budget(ebb_tier_runtime *runtime, const ebb_tier_options *options) {
     ebb_device_budget *budget = &runtime->budget;
-    size_t current_bytes = 0;
-    if (!ebb_tier_ok(runtime, runtime->callbacks.usage(runtime->callbacks.context, &current_bytes,
-                                                       peak_bytes))) {
+    size_t total_bytes = budget->total_bytes = ebb_min(options->device_bytes, EBB_UNLIMITED_BYTES);
+    budget->default_margin = options->margin_bytes == SIZE_MAX;
+    budget->margin_bytes = budget->default_margin ? default_margin_bytes(total_bytes)
+                                                  : ebb_min(options->margin_bytes, total_bytes / 2);
+    if (options->callbacks.reserve && total_bytes / EBB_TIER_FEWEST_PAGES >= options->page_bytes) {
+        budget->page_bytes = options->page_bytes;
+    }
+}
+
+bool ebb_tier_ask_usage(ebb_tier_runtime *runtime, ebb_tier_usage *usage) {
+    ebb_device_budget *budget = &runtime->budget;
+    *usage = (ebb_tier_usage){0};
+    if (!ebb_tier_ok(runtime, runtime->callbacks.usage(runtime->callbacks.context, usage))) {
         return false;
     }
-    *peak_bytes = ebb_max(*peak_bytes, current_bytes);
-    budget->unmovable_bytes = ebb_excess(current_bytes, budget->resident_bytes);
+    usage->peak_bytes = ebb_max(usage->peak_bytes, usage->current_bytes);
+    budget->unmovable_bytes = ebb_excess(usage->current_bytes, budget->resident_bytes);
+    budget->reserved_bytes = usage->reserved_bytes;
     budget->stirred = false;
+    if (runtime->training && !runtime->closed) {
+        runtime->report.peak_reserved_bytes =
+            ebb_max(runtime->report.peak_reserved_bytes, usage->peak_reserved_bytes);
+    }
     return true;
 }
 
@@ -25,13 +47,15 @@ void ebb_tier_note_peak(ebb_tier_runtime *runtime, size_t peak_bytes) {
 
 void ebb_tier_end_stretch(ebb_tier_runtime *runtime) {
     ebb_device_budget *budget = &runtime->budget;
-    size_t peak_bytes = 0;
-    if (!ebb_tier_has_budget(runtime) || !ask_usage(runtime, &peak_bytes) || runtime->closed ||
+    ebb_tier_usage usage;
+    if (!ebb_tier_has_budget(runtime) || !ebb_tier_ask_usage(runtime, &usage) || runtime->closed ||
         !runtime->training) {
         return;
     }
+    size_t peak_bytes = usage.peak_bytes;
+    size_t capped_bytes = budget->page_bytes ? usage.peak_reserved_bytes : peak_bytes;
     ebb_tier_note_peak(runtime, peak_bytes);
-    runtime->report.overshoots += peak_bytes > budget->total_bytes;
+    runtime->report.overshoots += capped_bytes > budget->total_bytes;
     size_t unmovable_bytes = ebb_excess(peak_bytes, budget->stretch_resident_bytes);
     ebb_point *point = ebb_recorder_point(&runtime->recorder);
     if (point && runtime->activity != EBB_EVALUATING) {
@@ -50,9 +74,9 @@ void ebb_tier_end_stretch(ebb_tier_runtime *runtime) {
 /* Asking starts the allocator's peak afresh, without what we have just given back. */
 void ebb_tier_begin_stretch(ebb_tier_runtime *runtime) {
     ebb_device_budget *budget = &runtime->budget;
-    size_t peak_bytes = 0;
+    ebb_tier_usage usage;
     if (budget->stirred && ebb_tier_has_budget(runtime)) {
-        (void)ask_usage(runtime, &peak_bytes);
+        (void)ebb_tier_ask_usage(runtime, &usage);
     }
     budget->stretch_resident_bytes = budget->resident_bytes;
     budget->stretch_fixed_bytes = runtime->stand_bytes[EBB_STAND_FIXED];
@@ -97,7 +121,8 @@ size_t ebb_tier_allowance_bytes(const ebb_tier_runtime *runtime) {
     if (runtime->closed) {
         return room_bytes / 2; /* no point says what the next operator needs */
     }
-    size_t allowance_bytes = ebb_excess(room_bytes, budget->margin_bytes + budget->headroom_bytes);
+    size_t allowance_bytes =
+        ebb_excess(room_bytes, ebb_tier_margin_bytes(runtime) + budget->headroom_bytes);
     bool explored =
         runtime->report.steps > 0 || (runtime->evaluated && runtime->activity == EBB_EVALUATING);
     if (explored || runtime->activity == EBB_IDLE || runtime->activity == EBB_UPDATING) {
@@ -108,9 +133,10 @@ size_t ebb_tier_allowance_bytes(const ebb_tier_runtime *runtime) {
 
 /* The margin grows with the budget. Later steps differ a little from the one measured. */
 size_t ebb_tier_workable_bytes(const ebb_tier_runtime *runtime, size_t need_bytes) {
-    size_t margin_bytes =
-        runtime->budget.default_margin ? need_bytes / 4 : runtime->budget.margin_bytes;
-    return ebb_round_up(need_bytes + need_bytes / 25 + margin_bytes, EBB_MIB);
+    const ebb_device_budget *budget = &runtime->budget;
+    size_t margin_bytes = budget->default_margin ? default_margin_bytes(need_bytes + need_bytes / 4)
+                                                 : budget->margin_bytes;
+    return ebb_round_up(need_bytes + need_bytes / 25 + margin_bytes + budget->page_bytes, EBB_MIB);
 }
 
 static size_t in_mib(size_t size_bytes) {

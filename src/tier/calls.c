@@ -159,6 +159,7 @@ void ebb_tier_conclude(ebb_tier_runtime *runtime) {
     if (!ebb_tier_is_inside(runtime)) {
         ebb_tier_settle(runtime);
     }
+    ebb_tier_reserve(runtime, runtime->budget.headroom_bytes);
     ebb_tier_begin_stretch(runtime);
 }
 

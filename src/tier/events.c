@@ -147,6 +147,7 @@ ebb_status ebb_tier_make_room(ebb_tier_runtime *runtime, ebb_device_stream strea
         size_t wanted_bytes = ebb_min(size_bytes, runtime->budget.total_bytes);
         ebb_tier_learn_share(runtime, 0);
         ebb_tier_clear(runtime, ebb_excess(wanted_bytes, runtime->budget.headroom_bytes));
+        ebb_tier_reserve(runtime, wanted_bytes);
         ebb_tier_tend_pool(runtime);
     }
     return ebb_tier_leave(runtime);

@@ -118,7 +118,7 @@ static ebb_plan_options plan_options(ebb_tier_runtime *runtime) {
                                         [EBB_IN_RAM] = ram,
                                         [EBB_ON_DISK] = disk},
                               .tier_count = EBB_LEVEL_COUNT,
-                              .margin_bytes = runtime->budget.margin_bytes};
+                              .margin_bytes = ebb_tier_margin_bytes(runtime)};
 }
 
 /* Times matter only to a plan that moves something, and having them means waiting for the device.
@@ -127,6 +127,8 @@ void ebb_tier_renew_plan(ebb_tier_runtime *runtime) {
     ebb_course *course = &runtime->course;
     ebb_plan_options *options = &runtime->last_step.options;
     bool is_stale = ebb_course_rewind(course, &runtime->previous, runtime->budget.total_bytes / 64);
+    is_stale |= runtime->budget.planned_margin_bytes != ebb_tier_margin_bytes(runtime);
+    runtime->budget.planned_margin_bytes = ebb_tier_margin_bytes(runtime);
     runtime->state_placed &= !is_stale;
     ebb_tier_place_state(runtime);
     *options = plan_options(runtime);

@@ -39,6 +39,7 @@ void ebb_tier_add_to_hold(ebb_tier_runtime *runtime, ebb_tier_hold *hold, ebb_ti
 /* The allocator may have less than the budget says: its memory fragments, and others take some. */
 static void fetch_now(ebb_tier_runtime *runtime, ebb_tier_piece *piece) {
     ebb_tier_clear(runtime, piece->size_bytes);
+    ebb_tier_reserve(runtime, piece->size_bytes);
     if (ebb_tier_has_failed(runtime)) {
         return;
     }

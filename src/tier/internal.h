@@ -289,6 +289,16 @@ void ebb_tier_place_state(ebb_tier_runtime *runtime);
 
 /* budget.c: the device's budget */
 
+void ebb_tier_open_budget(ebb_tier_runtime *runtime, const ebb_tier_options *options);
+
+/* The one that was set, and what the allocator has been found to waste. */
+static inline size_t ebb_tier_margin_bytes(const ebb_tier_runtime *runtime) {
+    return runtime->budget.margin_bytes + runtime->budget.waste_bytes;
+}
+
+/* Also brings the budget's own figures up to date. */
+bool ebb_tier_ask_usage(ebb_tier_runtime *runtime, ebb_tier_usage *usage);
+
 void ebb_tier_note_peak(ebb_tier_runtime *runtime, size_t peak_bytes);
 void ebb_tier_end_stretch(ebb_tier_runtime *runtime);
 void ebb_tier_begin_stretch(ebb_tier_runtime *runtime);
@@ -302,6 +312,15 @@ size_t ebb_tier_allowance_bytes(const ebb_tier_runtime *runtime);
 bool ebb_tier_is_pressed(const ebb_tier_runtime *runtime);
 size_t ebb_tier_workable_bytes(const ebb_tier_runtime *runtime, size_t need_bytes);
 void ebb_tier_check_budgets(ebb_tier_runtime *runtime);
+
+/* reserve.c: keeping the allocator's cache within the budget too */
+
+/* Sees to it that allocating `size_bytes` does not take what is reserved over the budget. False if
+ * blocks must leave first: the margin has then grown by as much. */
+bool ebb_tier_try_reserve(ebb_tier_runtime *runtime, size_t size_bytes);
+
+/* The same, sending blocks away for as long as that helps. */
+void ebb_tier_reserve(ebb_tier_runtime *runtime, size_t size_bytes);
 
 /* timer.c: the device's own time for each point */
 

@@ -166,6 +166,7 @@ ebb_status ebb_tier_start_fetch(ebb_tier_runtime *runtime, ebb_tier_piece *piece
     budget->stirred = true;
     EBB_TRY(callbacks->obtain(callbacks->context, piece->block->owner, piece->size_bytes,
                               &piece->address));
+    budget->reserved_bytes += piece->size_bytes + budget->page_bytes;
     piece->state = EBB_PIECE_ARRIVING;
     piece->home = piece->user = runtime->stream;
     ebb_tier_count_resident(runtime, piece, true);

@@ -67,8 +67,8 @@ static ebb_state_mode advise(ebb_tier_runtime *runtime, const ebb_tier_report *r
         try_host_update(runtime);
     }
     ebb_update_means means = {
-        .device_bytes =
-            ebb_excess(budget->total_bytes, budget->margin_bytes + budget->unmovable_bytes),
+        .device_bytes = ebb_excess(budget->total_bytes,
+                                   ebb_tier_margin_bytes(runtime) + budget->unmovable_bytes),
         .ram_bytes = ebb_tier_ram_bytes(runtime),
         .link_bytes_per_s = link_rate,
         .disk_bytes_per_s = slower(report->disk_read_bytes_per_s, report->disk_write_bytes_per_s),
@@ -82,6 +82,7 @@ void ebb_tier_describe(ebb_tier_runtime *runtime, ebb_tier_report *report) {
     ebb_tier_read_marks(runtime);
     *report = runtime->report;
     report->budget_bytes = budget->total_bytes;
+    report->margin_bytes = ebb_tier_margin_bytes(runtime);
     report->needed_bytes =
         budget->need_peak_bytes ? ebb_tier_workable_bytes(runtime, budget->need_peak_bytes) : 0;
     report->pinned_limit_bytes = runtime->pool.limit_bytes;

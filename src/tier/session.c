@@ -18,9 +18,8 @@ static ebb_status check_options(const ebb_tier_options *options) {
         !callbacks->usage || !callbacks->update || !callbacks->sum_squares) {
         return ebb_fail(EBB_INVALID, "the device runtime needs a device and its callbacks");
     }
-    if (options->device_bytes == 0 ||
-        (options->margin_bytes != SIZE_MAX && options->margin_bytes >= options->device_bytes)) {
-        return ebb_fail(EBB_INVALID, "the device's budget must be larger than its margin");
+    if (options->device_bytes == 0) {
+        return ebb_fail(EBB_INVALID, "the device's budget must not be 0");
     }
     if (segment_bytes != 0 && ((segment_bytes & (segment_bytes - 1)) != 0 ||
                                segment_bytes < 4 * EBB_KIB || segment_bytes > EBB_STRIPE_BYTES)) {
@@ -75,10 +74,7 @@ ebb_status ebb_tier_open(const ebb_tier_options *options, ebb_tier_runtime **run
     made->host = options->host;
     made->policy =
         (ebb_tier_policy){EBB_STATE_PLANNED, EBB_PLANNED, EBB_PLANNED, EBB_TIER_SMALLEST_BYTES};
-    ebb_device_budget *budget = &made->budget;
-    budget->total_bytes = ebb_min(options->device_bytes, EBB_UNLIMITED_BYTES);
-    budget->default_margin = options->margin_bytes == SIZE_MAX;
-    budget->margin_bytes = budget->default_margin ? budget->total_bytes / 5 : options->margin_bytes;
+    ebb_tier_open_budget(made, options);
     if (ebb_tier_ok(made, open_lower_tiers(made, options)) && ebb_tier_open_lanes(made)) {
         ebb_tier_start_recording(made);
         *runtime = made;

@@ -44,6 +44,14 @@ typedef struct ebb_tier_slice {
     ebb_tier_place arrays[EBB_ARRAY_COUNT];
 } ebb_tier_slice;
 
+/* The peaks are since the last time that this was asked for. */
+typedef struct ebb_tier_usage {
+    size_t current_bytes; /* handed out, blocks included */
+    size_t peak_bytes;
+    size_t reserved_bytes; /* taken from the driver: that, and what the allocator has cached */
+    size_t peak_reserved_bytes;
+} ebb_tier_usage;
+
 /* `owner` is what a block was adopted with, or NULL for a slice of optimizer state. A callback that
  * fails sets the message, with ebb_fail(), and leaves things as they were. */
 typedef struct ebb_tier_callbacks {
@@ -61,8 +69,11 @@ typedef struct ebb_tier_callbacks {
      * the owner; otherwise it has been given back. Not called for optimizer state. */
     void (*disown)(void *context, void *owner);
 
-    /* What the allocator has handed out, blocks included: now, and at most since the last call. */
-    ebb_status (*usage)(void *context, size_t *current_bytes, size_t *peak_bytes);
+    ebb_status (*usage)(void *context, ebb_tier_usage *usage);
+    /* Has a free range of `size_bytes` at hand for the current stream, with no more than
+     * `limit_bytes` reserved. The cache goes back to the driver only if that takes it, and the
+     * status is EBB_NO_MEMORY if even that is not enough. May be NULL: then there is no cache. */
+    ebb_status (*reserve)(void *context, size_t size_bytes, size_t limit_bytes);
 
     /* Puts AdamW for a slice on `stream`. Master weights follow their parameter: see adamw.h. */
     ebb_status (*update)(void *context, const ebb_tier_slice *slice, ebb_device_stream stream);
@@ -73,11 +84,17 @@ typedef struct ebb_tier_callbacks {
 
 /* ---- Opening and closing ---- */
 
+#define EBB_TIER_FEWEST_PAGES 8
+
 typedef struct ebb_tier_options {
     ebb_device *device; /* outlives the runtime */
     ebb_tier_callbacks callbacks;
     size_t device_bytes; /* the budget for what usage() reports */
-    size_t margin_bytes; /* kept free where possible; SIZE_MAX: a fifth of the budget */
+    size_t
+        margin_bytes; /* kept free where possible, up to half the budget; SIZE_MAX: the default */
+    /* The most that the allocator reserves beyond a request. A budget of fewer than
+     * EBB_TIER_FEWEST_PAGES such pages caps only what is handed out. */
+    size_t page_bytes;
     /* Pinned memory takes what this runtime's budget has left, and shrinks when the rest of the
      * process grows. It stays open until ebb_tier_close(). May be NULL. */
     ebb_runtime *host;
@@ -265,6 +282,8 @@ typedef struct ebb_tier_role_report {
 typedef struct ebb_tier_report {
     size_t budget_bytes;
     size_t peak_bytes;
+    size_t peak_reserved_bytes;
+    size_t margin_bytes; /* with the part of the allocator's pages that was found unusable */
     size_t needed_bytes; /* a device budget that works for what has run so far */
     size_t pinned_limit_bytes;
     size_t pinned_bytes; /* the whole pool, with any pageable part */

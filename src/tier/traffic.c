@@ -165,7 +165,8 @@ static void advance_queue(ebb_tier_runtime *runtime, const ebb_list *queue) {
 static void start_wanted_fetches(ebb_tier_runtime *runtime) {
     ebb_tier_piece *piece = NULL;
     while (!ebb_tier_has_failed(runtime) && (piece = first_on(runtime, EBB_STAND_WANTED)) &&
-           take_spare_room(runtime, piece->size_bytes)) {
+           take_spare_room(runtime, piece->size_bytes) &&
+           ebb_tier_try_reserve(runtime, piece->size_bytes)) {
         ebb_status status = ebb_tier_start_fetch(runtime, piece);
         if (status != EBB_OK) {
             put_on(runtime, piece, EBB_STAND_NONE);

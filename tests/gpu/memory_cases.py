@@ -85,3 +85,61 @@ def changing_lengths_pin_no_more_than_the_longest():
         for _ in range(12):
             step(*trained, lengths.randint(3 << 12, 1 << 14), 16)
         assert 0 < session.report().device.peak_pinned_bytes <= 1.15 * longest_bytes
+
+
+class Shifting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(MIB))
+
+    def forward(self, x):
+        return (x + self.weight.mean()).relu_()
+
+
+@case()
+def what_is_reserved_stays_within_the_budget_as_lengths_change():
+    torch.cuda.empty_cache()
+    budget_bytes = torch.cuda.memory_reserved() + 320 * MIB
+    with open_session(budget_bytes) as session:
+        model, optimizer = attached(session, nn.Sequential(*(Shifting() for _ in range(16))))
+        for share in (1, 0.8, 0.9, 1):
+            batch = torch.ones(int(share * 3 * MIB), 1, device=device())
+            model(batch).expand(-1, 4).exp().mean().backward()  # large at the end, as logits are
+            optimizer.step()
+            optimizer.zero_grad()
+            assert torch.cuda.memory_reserved() <= budget_bytes
+        report = session.report().device
+        assert report.peak_bytes <= report.peak_reserved_bytes <= budget_bytes, report
+
+
+@case()
+def a_small_margin_lets_nearly_all_of_the_budget_be_used():
+    need_bytes = allocated_with_workspaces() + 16 * 4 * MIB
+    with open_session(need_bytes + 6 * MIB, margin="1MiB") as session:
+        trained = attached(session, linear_layers(16))
+        moved_bytes = []
+        for _ in range(5):
+            step(*trained, 4, 512)
+            moved_bytes.append(session.report().device.to_host_bytes)
+        assert moved_bytes[-1] == moved_bytes[-2]
+
+
+def allocator_settings():
+    return torch.cuda.memory._snapshot()["allocator_settings"]
+
+
+@case("", "max_split_size_mb:512", "expandable_segments:False")
+def the_settings_of_the_allocator_are_put_back(chosen):
+    configure = torch._C._accelerator_setAllocatorSettings
+    at_first = allocator_settings()
+    configure("expandable_segments:False")
+    configure(chosen)
+    try:
+        before = allocator_settings()
+        with open_session(torch.cuda.memory_reserved() + 256 * MIB):
+            assert allocator_settings()["expandable_segments"] == ("expandable" not in chosen)
+            assert allocator_settings()["max_split_size"] == before["max_split_size"]
+        assert allocator_settings() == before
+    finally:
+        configure(f"expandable_segments:{at_first['expandable_segments']}")
+        configure(at_first["PYTORCH_CUDA_ALLOC_CONF"])

@@ -28,12 +28,13 @@ class Cuda:
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
-    def usage(self, device: torch.device) -> tuple[int, int]:
-        """What is allocated now, and the most since the last call."""
-        allocated = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
-        if allocated["peak"] > allocated["current"]:
+    def usage(self, device: torch.device) -> tuple[int, int, int, int]:
+        """What is allocated now and the most since the last call, and the same of the reserve."""
+        stats = torch.cuda.memory_stats_as_nested_dict(device)
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        if allocated["peak"] > allocated["current"] or reserved["peak"] > reserved["current"]:
             torch.cuda.reset_peak_memory_stats(device)
-        return allocated["current"], allocated["peak"]
+        return allocated["current"], allocated["peak"], reserved["current"], reserved["peak"]
 
     def allocate(self, size_bytes: int, device: torch.device) -> torch.UntypedStorage | None:
         """In the order of the current stream. None if there is no room."""

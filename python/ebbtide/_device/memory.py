@@ -11,7 +11,7 @@ import torch
 from .. import _guard
 from .._tensors import DTYPE_CODES, Layout
 from .._tier import UpdateOptions
-from . import arithmetic, cuda
+from . import arithmetic, caching, cuda
 
 if TYPE_CHECKING:
     from .blocks import Block
@@ -148,8 +148,11 @@ class Callbacks:
         if self._obtained.pop(address, None) is None and owner is not None:
             owner.leave()
 
-    def usage(self) -> tuple[int, int]:
+    def usage(self) -> tuple[int, int, int, int]:
         return cuda.backend.usage(self._device)
+
+    def reserve(self, size_bytes: int, limit_bytes: int) -> tuple[bool]:
+        return (caching.reserve(size_bytes, limit_bytes, self._device),)
 
     def update(
         self,

@@ -19,7 +19,7 @@ from .._report import OPTIMIZER_MODES, Report, device_report
 from .._sizes import format_size, parse_size
 from .._tensors import Activity, Layout, Role, is_dense, is_ordinary, is_plain
 from .._tier import Stored
-from . import arrival, cuda, sliced
+from . import arrival, caching, cuda, sliced
 from .blocks import ACTIVATION, Block, Loan, Runtime, block_of
 from .gate import Hold, can_gate, gate, is_gated
 from .memory import Memory, absent
@@ -62,7 +62,7 @@ class DeviceTier:
 
     notices_writes = False
 
-    def __init__(self, device_memory: Size, *, disk: Sequence[object]) -> None:
+    def __init__(self, device_memory: Size, *, margin_bytes: int, disk: Sequence[object]) -> None:
         parse_size(device_memory, name="device_memory")
         try:
             devices = _native.cuda_devices(cuda.backend.driver)
@@ -78,10 +78,15 @@ class DeviceTier:
                 f"device_memory={device_memory!r} is more than the {format_size(whole_bytes)} "
                 f"that the {self._name} has"
             )
-        cuda.backend.usage(self._device)  # an earlier peak is not this session's
         self._host = HostTier()
         self._runtime: Runtime | None = Runtime(
-            self._device, budget_bytes, PINNED_BYTES, SEGMENT_BYTES, tuple(disk)
+            self._device,
+            budget_bytes,
+            margin_bytes,
+            caching.page_bytes(),
+            PINNED_BYTES,
+            SEGMENT_BYTES,
+            tuple(disk),
         )
         self._warned_of_pinning = False
         #: The ids of the parameters that `adopt` has moved here.
@@ -89,6 +94,8 @@ class DeviceTier:
         self.set_policy(Policy())
         self._undo = ExitStack()
         arrival.page_converted_modules(self, self._undo)
+        self._undo.enter_context(caching.expandable_segments())
+        cuda.backend.usage(self._device)  # an earlier peak is not this session's
 
     @property
     def runtime(self) -> Runtime:

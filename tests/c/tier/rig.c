@@ -75,13 +75,24 @@ static void disown(void *context, void *owner) {
     }
 }
 
-static ebb_status usage(void *context, size_t *current_bytes, size_t *peak_bytes) {
+static ebb_status usage(void *context, ebb_tier_usage *found) {
     rig *self = context;
     EBB_TRY(begin_callback(self));
-    *current_bytes = self->used_bytes;
-    *peak_bytes = self->recent_peak_bytes;
+    size_t reserved_bytes = self->used_bytes + self->cached_bytes + self->wasted_bytes;
+    *found =
+        (ebb_tier_usage){self->used_bytes, self->recent_peak_bytes, reserved_bytes, reserved_bytes};
     self->recent_peak_bytes = self->used_bytes;
     return EBB_OK;
+}
+
+static ebb_status reserve(void *context, size_t size_bytes, size_t limit_bytes) {
+    rig *self = context;
+    EBB_TRY(begin_callback(self));
+    size_t least_bytes = self->used_bytes + self->wasted_bytes + size_bytes;
+    if (least_bytes + self->cached_bytes > limit_bytes) {
+        self->cached_bytes = 0;
+    }
+    return least_bytes <= limit_bytes ? EBB_OK : ebb_out_of_memory("the cache");
 }
 
 static ebb_status update(void *context, const ebb_tier_slice *slice, ebb_device_stream stream) {
@@ -119,9 +130,10 @@ rig *rig_create(rig_options options) {
 bool rig_open(rig *self, rig_options options) {
     ebb_tier_options opening = {
         .device = self->device,
-        .callbacks = {self, obtain, arrive, give_back, disown, usage, update, sum_squares},
+        .callbacks = {self, obtain, arrive, give_back, disown, usage, reserve, update, sum_squares},
         .device_bytes = options.device_bytes ? options.device_bytes : AMPLE_BYTES,
         .margin_bytes = options.margin_bytes,
+        .page_bytes = options.page_bytes,
         .host = options.host,
         .pinned_bytes = options.pinned_bytes,
         .segment_bytes = SEGMENT_BYTES,

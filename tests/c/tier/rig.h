@@ -35,6 +35,7 @@ typedef struct rig_options {
     standin_options standin;
     size_t device_bytes;
     size_t margin_bytes;
+    size_t page_bytes;
     size_t pinned_bytes;
     size_t arena_bytes; /* for the first stream; 0 is plenty */
     ebb_runtime *host;
@@ -53,9 +54,11 @@ typedef struct rig {
     size_t used_bytes;
     size_t recent_peak_bytes;
     size_t peak_bytes;
-    size_t limit_bytes;                /* the allocators refuse more */
-    size_t callbacks_to_fail;          /* counts down; the one that reaches 0 fails */
-    size_t patience;                   /* how many failed calls are made again */
+    size_t cached_bytes;      /* a test says what the allocators reserve, and can give back */
+    size_t wasted_bytes;      /* and what they cannot */
+    size_t limit_bytes;       /* the allocators refuse more */
+    size_t callbacks_to_fail; /* counts down; the one that reaches 0 fails */
+    size_t patience;          /* how many failed calls are made again */
     void (*in_callback)(struct rig *); /* as a finalizer might run there */
     void *context;
 } rig;

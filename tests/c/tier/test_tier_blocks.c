@@ -247,6 +247,30 @@ static void what_does_not_all_fit_is_still_paged_after_close(void **state) {
     rig_finish(self);
 }
 
+static void the_allocators_cache_and_waste_count_against_the_budget(void **state) {
+    (void)state;
+    size_t budget_bytes = 10 * (size_t)BYTES;
+    rig *self = rig_start((rig_options){.device_bytes = budget_bytes, .page_bytes = EBB_KIB});
+    tensor *weights[8];
+    for (size_t i = 0; i < 8; i++) {
+        weights[i] = adopted(self, EBB_ROLE_PARAMETER, i + 1);
+    }
+    self->cached_bytes = BYTES;
+    fetch(self, weights[0]);
+    assert_int_equal(self->cached_bytes, BYTES);
+    self->cached_bytes = 3 * (size_t)BYTES;
+    fetch(self, weights[0]);
+    assert_int_equal(self->cached_bytes, 0);
+    assert_int_equal(self->used_bytes, 8 * BYTES);
+    self->wasted_bytes = 4 * (size_t)BYTES;
+    for (size_t i = 0; i < 8; i++) {
+        fetch(self, weights[i]);
+        assert_in_range(self->used_bytes, 4 * BYTES, budget_bytes - self->wasted_bytes);
+    }
+    assert_int_equal(rig_report(self).margin_bytes, self->wasted_bytes + EBB_KIB);
+    rig_finish(self);
+}
+
 static void drop_from_callback(rig *self) {
     tensor *doomed = self->context;
     self->in_callback = NULL;
@@ -354,6 +378,7 @@ int main(void) {
         cmocka_unit_test(views_of_a_flat_buffer_are_updated_alike_in_every_mode),
         cmocka_unit_test(a_refusing_allocator_gets_everything_back_first),
         cmocka_unit_test(what_does_not_all_fit_is_still_paged_after_close),
+        cmocka_unit_test(the_allocators_cache_and_waste_count_against_the_budget),
         cmocka_unit_test(a_notice_from_a_callback_takes_effect_after_the_call),
         cmocka_unit_test(notices_may_come_from_any_thread_during_calls),
         cmocka_unit_test(wrong_arguments_are_refused),

@@ -1,0 +1,70 @@
+"""The settings and the cache of PyTorch's allocator."""
+
+import functools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from . import cuda
+
+_C: Any = torch._C
+_snapshot: Any = torch.cuda.memory._snapshot
+#: It maps memory in such pages, for all but tensors under 1 MiB.
+_PAGE_BYTES = 20 << 20
+_EXPANDABLE = "expandable_segments"
+
+
+def _is_native() -> bool:
+    return torch.cuda.get_allocator_backend() == "native"
+
+
+def page_bytes() -> int:
+    """0 for an allocator whose cache cannot be kept within a limit."""
+    return _PAGE_BYTES if _is_native() else 0
+
+
+def _configure(*settings: str) -> None:
+    _C._accelerator_setAllocatorSettings(",".join(filter(None, settings)))
+
+
+@contextmanager
+def expandable_segments() -> Iterator[None]:
+    """Free pages can then go back to the driver, whatever lies beside them. The user's own choice
+    stands."""
+    found = _snapshot()["allocator_settings"] if _is_native() else {}
+    before = found.get("PYTORCH_CUDA_ALLOC_CONF", "").strip(", ")
+    if found.get(_EXPANDABLE, True) or _EXPANDABLE in before:
+        yield
+        return
+    # A setting that is left out may fall back to its default, or may stay as it is.
+    _configure(before, f"{_EXPANDABLE}:True")
+    torch.cuda.empty_cache()  # or long-lived tensors would settle in its fixed segments
+    try:
+        yield
+    finally:
+        _configure(before, f"{_EXPANDABLE}:False")
+        _configure(before)
+        torch.cuda.empty_cache()  # what is cached in expandable segments serves nothing now
+
+
+@functools.cache
+def _whole_bytes(index: int) -> int:
+    return int(torch.cuda.get_device_properties(index).total_memory)
+
+
+def reserve(size_bytes: int, limit_bytes: int, device: torch.device) -> bool:
+    """See ebb_tier_callbacks. At a limit the allocator gives back its cache before it fails."""
+    if size_bytes == 0:
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(device) <= limit_bytes
+    index = device.index
+    # Rounded up, or the user's limit could lose a byte each time that it is put back.
+    fraction = min(math.nextafter(_C._cuda_getMemoryFraction(index), 2), 1.0)
+    try:
+        _C._cuda_setMemoryFraction(min(fraction, limit_bytes / _whole_bytes(index)), index)
+        return cuda.backend.allocate(size_bytes, device) is not None
+    finally:
+        _C._cuda_setMemoryFraction(fraction, index)
