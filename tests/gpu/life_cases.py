@@ -7,9 +7,10 @@ import tempfile
 from pathlib import Path
 
 import ebbtide
+import gpu_training
 import torch
 from ebbtide import _folders
-from gpu_training import assert_same_tensors, device, on_host
+from gpu_training import assert_same_tensors, device, llama, on_host
 from memory_cases import MIB, allocated_with_workspaces, attached, open_session, step
 from registry import case, raises
 from torch import nn
@@ -184,3 +185,22 @@ def a_partly_loaded_model_is_refused_wherever_it_has_moved():
             ebbtide.save(folder, model[0])
         ebbtide.load(folder, model)
         ebbtide.save(folder, model)
+
+
+@case()
+def transformers_saves_without_holding_every_weight():
+    from ebbtide import hf
+    from safetensors.torch import load_file
+    from transformers import TrainingArguments
+
+    model = llama(tie_word_embeddings=True)
+    wanted = on_host(model.state_dict())
+    del wanted["lm_head.weight"]
+    size_bytes = sum(weight.nbytes for weight in wanted.values())
+    budget_bytes = torch.cuda.memory_allocated() + size_bytes // 2
+    with gpu_training.open_session(budget_bytes) as session, folder_on_disk() as folder:
+        trainer = hf.Trainer(model, TrainingArguments(folder), session=session)
+        for save in (trainer.save_model, model.save_pretrained):
+            save(folder)
+            assert_same_tensors(load_file(Path(folder, "model.safetensors")), wanted)
+            assert session.report().device.to_device_bytes == 0

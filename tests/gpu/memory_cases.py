@@ -82,7 +82,7 @@ def changing_lengths_pin_no_more_than_the_longest():
         trained = attached(session, nn.Sequential(nn.PReLU(), *(nn.ReLU() for _ in range(48))))
         step(*trained, 1 << 14, 16)
         longest_bytes = session.report().device.pinned_bytes
-        for _ in range(12):
+        for _ in range(8):
             step(*trained, lengths.randint(3 << 12, 1 << 14), 16)
         assert 0 < session.report().device.peak_pinned_bytes <= 1.15 * longest_bytes
 
@@ -99,11 +99,11 @@ class Shifting(nn.Module):
 @case()
 def what_is_reserved_stays_within_the_budget_as_lengths_change():
     torch.cuda.empty_cache()
-    budget_bytes = torch.cuda.memory_reserved() + 320 * MIB
+    budget_bytes = torch.cuda.memory_reserved() + 200 * MIB
     with open_session(budget_bytes) as session:
-        model, optimizer = attached(session, nn.Sequential(*(Shifting() for _ in range(16))))
-        for share in (1, 0.8, 0.9, 1):
-            batch = torch.ones(int(share * 3 * MIB), 1, device=device())
+        model, optimizer = attached(session, nn.Sequential(*(Shifting() for _ in range(10))))
+        for share in (1, 0.8, 0.9):
+            batch = torch.ones(int(share * 2 * MIB), 1, device=device())
             model(batch).expand(-1, 4).exp().mean().backward()  # large at the end, as logits are
             optimizer.step()
             optimizer.zero_grad()

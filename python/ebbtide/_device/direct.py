@@ -1,7 +1,7 @@
 """Reads and writes a tensor that has left where it lies, without a trip through the device."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -18,6 +18,8 @@ def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tens
     with _C.DisableTorchFunctionSubclass():
         if name == "copy_" and len(args) > 1:
             return _copy(*args[:2])
+        if name == "contiguous" and len(args) == 1 and not kwargs and args[0].is_contiguous():
+            return cast(torch.Tensor, args[0])
         if name in ("to", "cpu", "cuda") and args and _has_left(args[0]):
             return _move(args[0], _destination(name, args, kwargs))
     return None

@@ -152,7 +152,7 @@ def _call_with_elements(func: Any, name: str, args: tuple[Any, ...], kwargs: dic
         results = [result for part in parts for result in func(*part, **kwargs) or ()]
         return None if not results else tuple(results)
     if name == "__reduce_ex__":
-        return _copy_on_host(args[0]).__reduce_ex__(*args[1:])
+        return copy_on_host(args[0]).__reduce_ex__(*args[1:])
     tensors = list(filter(is_gated, functions.tensors_in([*args, *kwargs.values()])))
     if _paging.tracker:
         _paging.tracker.backward.notice()
@@ -222,7 +222,7 @@ def _saving_for_the_session() -> Any:
     return torch.autograd.graph.saved_tensors_hooks(*_paging.tracker.saving_hooks)
 
 
-def _copy_on_host(tensor: torch.Tensor) -> torch.Tensor:
+def copy_on_host(tensor: torch.Tensor) -> torch.Tensor:
     """For `torch.save`, which keeps all that it writes until the end. The copy is paged too."""
     copy = _paging.blank(tensor.shape, tensor.dtype, strides=dense_strides(tensor))
     source = tensor.detach()

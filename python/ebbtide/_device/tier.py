@@ -19,7 +19,7 @@ from .._report import OPTIMIZER_MODES, Report, device_report
 from .._sizes import format_size, parse_size
 from .._tensors import Activity, Layout, Role, is_dense, is_ordinary, is_plain
 from .._tier import Stored
-from . import arrival, caching, cuda, sliced
+from . import arrival, caching, cuda, pretrained, sliced
 from .blocks import ACTIVATION, Block, Loan, Runtime, block_of
 from .gate import Hold, can_gate, gate, is_gated
 from .memory import Memory, absent
@@ -240,6 +240,7 @@ class DeviceTier:
         self.runtime.call(_native.tier_make_room, size_bytes)
 
     def vacate(self) -> None:
+        pretrained.wrap_saving()  # weights may leave now, and transformers may be newly imported
         self._host.vacate()
         self._make_room(0)
 

@@ -17,6 +17,7 @@ from .. import _recovery
 from .._checkpoint import _progress, _storage_errors, tensor_file
 from .._checkpoint.tensor_file import Seal
 from .._checkpoint.tree import Packed, identity
+from .._device import pretrained
 from . import _seals
 from ._conversion import Conversion
 from ._replacing import replaced
@@ -34,6 +35,8 @@ def streaming(folder: Path, model: nn.Module) -> Iterator[None]:
     with (
         replaced(modeling_utils, "remove_tied_weights_from_state_dict", _without_ties),
         replaced(modeling_utils, "revert_weight_conversion", _as_published),
+        replaced(modeling_utils, "split_torch_state_dict_into_shards", _split_by_size),
+        pretrained.without_copies(),
         replaced(modeling_utils, "safe_save_file", save_file),
         replaced(safetensors.torch, "save_file", save_file),
     ):
@@ -55,6 +58,17 @@ def _without_ties(stock: Callable[..., State], state: State, model: nn.Module) -
         for name, value in state.items()
     }
     return {name: state[name] for name in stock(stand_ins, model)}
+
+
+def _split_by_size(stock: Callable[..., Any], state: State, **options: Any) -> Any:
+    """The stock function takes addresses, which would hold every weight on its device."""
+    stand_ins = {
+        name: torch.empty(value.shape, dtype=value.dtype, device="meta")
+        if isinstance(value, torch.Tensor) and value.is_cuda
+        else value
+        for name, value in state.items()
+    }
+    return stock(stand_ins, **options)
 
 
 def _as_published(stock: Callable[..., State], model: nn.Module, state: State) -> State:
