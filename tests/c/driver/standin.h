@@ -78,14 +78,6 @@ void standin_busy(void *stream, uint64_t duration_ns);
 /* Says that the host reads or writes these bytes now. Only pinned ones are checked. */
 void standin_host_access(const void *address, size_t size_bytes, bool writes);
 
-/* For a framework that computes on the calling thread, in memory of its own. Adopted memory is
- * device memory whose address is its host address. standin_compute_here() is a computation that
- * the caller performs itself, on return; the host learns nothing from it about the stream.
- * standin_disown() frees as a caching allocator does: `stream` may write those bytes at once. */
-void standin_adopt(void *address, size_t size_bytes, void *stream);
-void standin_disown(void *address, void *stream);
-void standin_compute_here(void *stream, const standin_access *accesses, size_t count);
-
 /* The `nth` call from now, counting from 1, of the function `call` (named without its suffix; NULL
  * is any) does nothing and returns `result`. With a result of 0 it is silently left out.
  * standin_break() fails all later ones too, as a real device does after a fault. */

@@ -10,7 +10,6 @@
 
 typedef enum region_kind {
     ALLOCATED,
-    ADOPTED,
     PINNED,
     SCRATCH /* poison that stands for a bad range */
 } region_kind;
@@ -340,15 +339,6 @@ void standin_launch(void *stream, void (*run)(void *), void *argument,
     pthread_mutex_unlock(&standin_lock);
 }
 
-void standin_compute_here(void *stream, const standin_access *accesses, size_t count) {
-    pthread_mutex_lock(&standin_lock);
-    queue *found = launch(stream, NULL, NULL, accesses, count);
-    if (found) {
-        stream_drain(found);
-    }
-    pthread_mutex_unlock(&standin_lock);
-}
-
 void *standin_resolve(uint64_t address, size_t size_bytes) {
     pthread_mutex_lock(&standin_lock);
     void *bytes = on_device(address, size_bytes, "a computation").bytes;
@@ -368,33 +358,6 @@ void standin_host_access(const void *address, size_t size_bytes, bool writes) {
             history_add(&each->past, NULL, begin > start ? begin - start : 0,
                         begin + size_bytes - start, writes, "an access");
         }
-    }
-    pthread_mutex_unlock(&standin_lock);
-}
-
-/* The allocator's stream may have used these bytes until just now. */
-void standin_adopt(void *address, size_t size_bytes, void *stream) {
-    pthread_mutex_lock(&standin_lock);
-    queue *found = stream_find(stream);
-    region *added = add_region(&living, ADOPTED, (uintptr_t)address, address, size_bytes);
-    if (found) {
-        stream_advance(found, 0);
-        note_all(added, found, "the memory's last owner");
-        stream_submit(found, NULL, NULL, false);
-    }
-    pthread_mutex_unlock(&standin_lock);
-}
-
-void standin_disown(void *address, void *stream) {
-    pthread_mutex_lock(&standin_lock);
-    queue *found = stream_find(stream);
-    region *gone = starting_at((uintptr_t)address, ADOPTED, "disowning");
-    if (found && gone) {
-        stream_advance(found, 0);
-        note_all(gone, found, "the memory's next owner");
-        stream_submit(found, NULL, NULL, false);
-        stream_drain(found);
-        retire(gone);
     }
     pthread_mutex_unlock(&standin_lock);
 }

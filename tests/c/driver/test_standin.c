@@ -163,20 +163,6 @@ static void a_pageable_source_is_read_during_the_call(void **state) {
     assert_violation("edge of a pinned range");
 }
 
-static void adopted_memory_follows_its_allocators_stream(void **state) {
-    (void)state;
-    unsigned char *own = host + BYTES;
-    set_up(STANDIN_LAZY);
-    standin_adopt(own, BYTES, NULL);
-    assert_ok(CALL(device, event_record, event, NULL));
-    assert_ok(CALL(device, stream_wait_event, side, event));
-    assert_ok(CALL(device, copy_to_host, host, (uintptr_t)own, BYTES, side));
-    standin_compute_here(NULL, &(standin_access){(uintptr_t)own, BYTES, false}, 1);
-    assert_no_violation();
-    standin_disown(own, NULL);
-    assert_violation("next owner");
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_missing_wait_is_found_on_every_schedule),
@@ -188,7 +174,6 @@ int main(void) {
         cmocka_unit_test_teardown(freed_memory_is_poison, tear_down),
         cmocka_unit_test_teardown(the_host_must_see_a_copy_end, tear_down),
         cmocka_unit_test_teardown(a_pageable_source_is_read_during_the_call, tear_down),
-        cmocka_unit_test_teardown(adopted_memory_follows_its_allocators_stream, tear_down),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
