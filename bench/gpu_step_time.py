@@ -65,14 +65,14 @@ def timed_steps(count, model, optimizer, batch):
         optimizer.clip_grad_norm_(1.0)
         optimizer.step()
         optimizer.zero_grad()
-        cuda.backend.synchronize(batch.device)
+        torch.cuda.synchronize(batch.device)
         seconds.append(time.perf_counter() - start)
     return seconds, loss.item()
 
 
 def measure(options, device, budget_bytes=None):
     gc.collect()
-    cuda.backend.usage(device)
+    cuda.usage(device)
     with contextlib.ExitStack() as afterwards:
         session = budget_bytes and afterwards.enter_context(
             ebbtide.Session(options.memory, device_memory=budget_bytes, path=options.folder)
@@ -86,7 +86,7 @@ def measure(options, device, budget_bytes=None):
         before = session and session.report().device
         seconds, loss = timed_steps(options.steps, model, optimizer, batch)
         if not session:
-            return Outcome(statistics.median(seconds), cuda.backend.usage(device)[1], loss)
+            return Outcome(statistics.median(seconds), cuda.usage(device)[1], loss)
         report = session.report()
         optimizer.wait()
         del model, optimizer  # or closing would bring them back
@@ -147,12 +147,12 @@ def parse_options(arguments):
 def main(arguments):
     options = parse_options(arguments)
     try:
-        device = cuda.backend.current_device()
+        device = cuda.current_device()
     except ebbtide.Error as error:
         return f"This benchmark needs an NVIDIA GPU: {error}"
-    name = _native.cuda_devices(cuda.backend.driver)[device.index][0]
+    name = _native.cuda_devices(cuda.SYSTEM_DRIVER)[device.index][0]
     probe_bytes = parse_size(options.probe, name="--probe")
-    link = _native.measure_link(cuda.backend.driver, device.index, probe_bytes)
+    link = _native.measure_link(cuda.SYSTEM_DRIVER, device.index, probe_bytes)
     print(f"{name}, PyTorch {torch.__version__}, {options.rows * options.length} tokens a step")
     print(f"link: {link[0] / 1e9:.1f} GB/s to the host, {link[1] / 1e9:.1f} GB/s back", flush=True)
     plain = measure(options, device)

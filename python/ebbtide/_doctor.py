@@ -113,7 +113,7 @@ def _memory() -> Iterator[Finding]:
 def _devices() -> Iterator[Finding]:
     """A machine with no GPU has nothing wrong with it."""
     try:
-        devices = _native.cuda_devices(cuda.backend.driver)
+        devices = _native.cuda_devices(cuda.SYSTEM_DRIVER)
     except Error as error:
         yield "CUDA driver", f"none ({error})"
     else:
@@ -127,8 +127,8 @@ def _describe_devices(devices: list[tuple[str, int, int]]) -> Iterator[Finding]:
     for ordinal, (name, memory_bytes, _) in enumerate(devices):
         yield f"  cuda:{ordinal}", f"{name}, {format_size(memory_bytes)}"
     try:
-        ordinal = cuda.backend.current_device().index
-        rates = _native.measure_link(cuda.backend.driver, ordinal, _LINK_PROBE_BYTES)
+        ordinal = cuda.current_device().index
+        rates = _native.measure_link(cuda.SYSTEM_DRIVER, ordinal, _LINK_PROBE_BYTES)
     except RuntimeError as error:
         yield "warning", f"device_memory may not work: {error}"
     else:

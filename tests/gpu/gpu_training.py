@@ -31,7 +31,7 @@ MEMORY = "80%"
 
 
 def device():
-    return cuda.backend.current_device()
+    return cuda.current_device()
 
 
 def tokens():
@@ -104,7 +104,7 @@ def train(
     **options,
 ):
     """Under a session it is `attach` that moves the model to the device."""
-    cuda.backend.usage(device())
+    cuda.usage(device())
     with open_session(device_memory) as session:
         torch.manual_seed(0)
         model = make_model() if session else make_model().to(device())
@@ -117,7 +117,7 @@ def train(
             run_update(model, optimizer)
         weights = on_host(model.state_dict())
         report = session and session.report().device
-        peak_bytes = report.peak_bytes if report else cuda.backend.usage(device())[1]
+        peak_bytes = report.peak_bytes if report else cuda.usage(device())[1]
     return Run(losses, weights, peak_bytes, report)
 
 

@@ -120,7 +120,7 @@ class Runtime:
 
     def __init__(self, device: torch.device, *options: Any) -> None:
         self.device = device
-        driver = cuda.backend.driver
+        driver = cuda.SYSTEM_DRIVER
         self.handle = _native.tier_open(driver, device.index or 0, Callbacks(device), *options)
         self.is_open = True
         #: It stays so after closing, if the device cannot hold everything.
@@ -134,7 +134,7 @@ class Runtime:
 
     def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         with Uninterrupted():  # a callback cannot be undone halfway
-            return function((self.handle, cuda.backend.stream(self.device)), *arguments)
+            return function((self.handle, cuda.stream(self.device)), *arguments)
 
     def adopt(self, memory: Memory, role: int, key: int, *, is_fixed: bool = False) -> Block:
         arguments = (memory, memory.address, memory.size_bytes, is_fixed, role, key)

@@ -65,6 +65,6 @@ def reserve(size_bytes: int, limit_bytes: int, device: torch.device) -> bool:
     fraction = min(math.nextafter(_C._cuda_getMemoryFraction(index), 2), 1.0)
     try:
         _C._cuda_setMemoryFraction(min(fraction, limit_bytes / _whole_bytes(index)), index)
-        return cuda.backend.allocate(size_bytes, device) is not None
+        return cuda.allocate(size_bytes, device) is not None
     finally:
         _C._cuda_setMemoryFraction(fraction, index)

@@ -79,7 +79,7 @@ def _destination(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> to
 
 def _move(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor | None:
     if device == torch.device("cuda"):
-        device = cuda.backend.current_device()
+        device = cuda.current_device()
     if device == tensor.device:
         return tensor
     if device != torch.device("cpu") or not _is_one_span(tensor):

@@ -85,11 +85,11 @@ class Memory:
         old = self.storage
         if self._is_withheld:
             _guard.withhold_address(old._cdata, False)
-        self._move_to(cuda.backend.storage_at(0, self.size_bytes, old.device))
+        self._move_to(cuda.storage_at(0, self.size_bytes, old.device))
         self.address = 0
         self.forbid()
         if self.tensors:  # an activation's bytes are final, so whoever has them may keep them
-            cuda.backend.free(old)
+            cuda.free(old)
             _C._set_storage_data_ptr_access_error_msg(old._cdata, _ABSENT)
 
     def forbid(self) -> None:
@@ -118,7 +118,7 @@ class Memory:
 def absent(layout: Layout, device: torch.device) -> tuple[torch.Tensor, Memory]:
     """A dense tensor whose bytes are not on the device."""
     size_bytes = math.prod(layout.shape) * layout.dtype.itemsize
-    memory = Memory(cuda.backend.storage_at(0, size_bytes, device), is_present=False)
+    memory = Memory(cuda.storage_at(0, size_bytes, device), is_present=False)
     with torch.inference_mode(False):
         tensor = layout.on(memory.storage)
     memory.forbid()
@@ -134,7 +134,7 @@ class Callbacks:
         self._obtained: dict[int, torch.UntypedStorage] = {}
 
     def obtain(self, owner: Memory | None, size_bytes: int) -> tuple[int]:
-        storage = cuda.backend.allocate(size_bytes, self._device)
+        storage = cuda.allocate(size_bytes, self._device)
         if storage is None:
             return (0,)
         self._obtained[storage.data_ptr()] = storage
@@ -149,7 +149,7 @@ class Callbacks:
             owner.leave()
 
     def usage(self) -> tuple[int, int, int, int]:
-        return cuda.backend.usage(self._device)
+        return cuda.usage(self._device)
 
     def reserve(self, size_bytes: int, limit_bytes: int) -> tuple[bool]:
         return (caching.reserve(size_bytes, limit_bytes, self._device),)
@@ -176,5 +176,5 @@ class Callbacks:
 
     def _array(self, address: int, count: int, dtype: torch.dtype) -> torch.Tensor:
         """On a storage of its own, which no gate knows: a callback must not enter the runtime."""
-        storage = cuda.backend.storage_at(address, count * dtype.itemsize, self._device)
+        storage = cuda.storage_at(address, count * dtype.itemsize, self._device)
         return Layout(dtype, (count,), (1,)).on(storage)

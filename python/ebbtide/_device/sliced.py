@@ -30,7 +30,7 @@ def _copy_whole(block: Block, storage: torch.UntypedStorage, *, write: bool) -> 
 
 
 def _allocate(memory: Memory) -> torch.UntypedStorage | None:
-    return cuda.backend.allocate(memory.size_bytes, memory.storage.device)
+    return cuda.allocate(memory.size_bytes, memory.storage.device)
 
 
 @contextmanager

@@ -65,8 +65,8 @@ class DeviceTier:
     def __init__(self, device_memory: Size, *, margin_bytes: int, disk: Sequence[object]) -> None:
         parse_size(device_memory, name="device_memory")
         try:
-            devices = _native.cuda_devices(cuda.backend.driver)
-            self._device = cuda.backend.current_device()
+            devices = _native.cuda_devices(cuda.SYSTEM_DRIVER)
+            self._device = cuda.current_device()
         except Error as error:
             raise Error(f"device_memory needs an NVIDIA GPU: {error}") from None
         if torch.__version__ < _OLDEST_TORCH:
@@ -95,7 +95,7 @@ class DeviceTier:
         self._undo = ExitStack()
         arrival.page_converted_modules(self, self._undo)
         self._undo.enter_context(caching.expandable_segments())
-        cuda.backend.usage(self._device)  # an earlier peak is not this session's
+        cuda.usage(self._device)  # an earlier peak is not this session's
 
     @property
     def runtime(self) -> Runtime:
@@ -128,7 +128,7 @@ class DeviceTier:
     # Which tensors
 
     def _is_here(self, value: object) -> TypeGuard[torch.Tensor]:
-        return is_ordinary(value) and cuda.backend.holds(value) and value.device == self._device
+        return is_ordinary(value) and value.is_cuda and value.device == self._device
 
     def is_movable(self, value: object) -> TypeGuard[torch.Tensor]:
         with torch._C.DisableTorchFunction():
@@ -254,7 +254,7 @@ class DeviceTier:
 
     def begin(self, activity: Activity, claim: bool = False) -> None:
         if activity in (Activity.FORWARD, Activity.EVALUATING):
-            if cuda.backend.is_capturing():
+            if torch.cuda.is_current_stream_capturing():
                 raise Error(
                     "a CUDA graph cannot be captured under device_memory: it would keep the "
                     "addresses of tensors that move"
@@ -282,14 +282,14 @@ class DeviceTier:
 
     def hold(self, tensors: Sequence[torch.Tensor], *, key: int, write: bool) -> object:
         with torch._C.DisableTorchFunction():
-            on_host = [tensor for tensor in tensors if not cuda.backend.holds(tensor)]
+            on_host = [tensor for tensor in tensors if not tensor.is_cuda]
             return (
                 Hold(self.runtime, tensors, key=key, write=write),
                 self._host.hold(on_host, key=key, write=write) if on_host else None,
             )
 
     def store(self, tensor: torch.Tensor, *, offload: bool, layer: int) -> Stored:
-        if not cuda.backend.holds(tensor):
+        if not tensor.is_cuda:
             return _Kept(tensor)
         block = block_of(tensor) or self.runtime.adopt(
             Memory(tensor.untyped_storage(), is_present=True), ACTIVATION, 0

@@ -140,7 +140,7 @@ class _Scaling:
             storage = self.storages[0]
             if block:  # whose own storage withholds its address
                 memory = block.memory
-                storage = cuda.backend.storage_at(memory.address, memory.size_bytes, storage.device)
+                storage = cuda.storage_at(memory.address, memory.size_bytes, storage.device)
             self._layout.on(storage).mul_(self.factor)
             self.has_begun = True
         del loan
@@ -150,11 +150,11 @@ class DeviceUpdater:
     """See `Updater`."""
 
     def is_for(self, parameter: torch.Tensor) -> bool:
-        return cuda.backend.holds(parameter)
+        return parameter.is_cuda
 
     def takes(self, tensor: torch.Tensor) -> bool:
         with torch._C.DisableTorchFunction():
-            return is_ordinary(tensor) and cuda.backend.holds(tensor)
+            return is_ordinary(tensor) and tensor.is_cuda
 
     def sum_squares(self, gradients: Sequence[torch.Tensor]) -> float:
         by_device: dict[torch.device, list[torch.Tensor]] = {}

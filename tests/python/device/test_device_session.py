@@ -35,7 +35,7 @@ CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_ILLEGAL_ADDRESS = 2, 700
 @contextlib.contextmanager
 def full_device():
     """Neither the driver nor PyTorch's cache has a block left, even after one is given back."""
-    with mock.patch.object(cuda.backend, "allocate", return_value=None):
+    with mock.patch.object(cuda, "allocate", return_value=None):
         yield
 
 
@@ -221,7 +221,7 @@ def test_the_report_advises_another_mode():
 
 
 def test_with_no_driver_asking_for_a_device_says_so(monkeypatch):
-    monkeypatch.setattr("ebbtide._device.cuda.Cuda.driver", "/nonexistent/libcuda.so.1")
+    monkeypatch.setattr(cuda, "SYSTEM_DRIVER", "/nonexistent/libcuda.so.1")
     with pytest.raises(ebbtide.Error, match="needs an NVIDIA GPU: no CUDA driver: /nonexistent"):
         open_session("1GiB")
     with ebbtide.Session("80%") as session:
