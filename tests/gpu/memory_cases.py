@@ -38,9 +38,10 @@ def step(model, optimizer, *shape):
 
 
 def allocated_with_workspaces():
-    """cuBLAS keeps one for forward and one for backward."""
+    """With what cuBLAS takes for a forward and a backward pass."""
+    torch.cuda.reset_peak_memory_stats()
     nn.Linear(8, 8, device=device())(torch.ones(8, 8, device=device())).sum().backward()
-    return torch.cuda.memory_allocated()
+    return torch.cuda.max_memory_allocated()
 
 
 def resident_bytes():
