@@ -2,7 +2,7 @@
 #include "binding.h"
 
 #include "base/error.h"
-#include "device/link.h"
+#include "driver/link.h"
 
 enum {
     MOST_DEVICES = 64

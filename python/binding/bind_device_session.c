@@ -1,7 +1,7 @@
 /* Opening, closing and describing the device runtime. */
 #include "base/error.h"
 #include "device_objects.h"
-#include "runtime/hook.h"
+#include "memory/ram/hook.h"
 
 static ebb_status open_both(const char *library, int ordinal, ebb_tier_options *options,
                             ebb_tier_runtime **runtime) {

@@ -1,8 +1,8 @@
 /* The allocator hook, and opening, closing and describing a session. */
 #include "record_object.h"
 
+#include "memory/ram/hook.h"
 #include "os/capacity.h"
-#include "runtime/hook.h"
 
 static PyObject *hook_allocator(PyObject *module, PyObject *arguments) {
     (void)module;

@@ -3,7 +3,7 @@
 #define EBB_BINDING_DEVICE_OBJECTS_H
 
 #include "binding.h"
-#include "tier/tier.h"
+#include "memory/device/tier.h"
 
 /* Callbacks that call the methods of the same names on `allocator`. An owner is a Python object,
  * of which the runtime keeps a reference until disown(). */

@@ -3,7 +3,7 @@
 #define EBB_BINDING_MEMORY_OBJECT_H
 
 #include "binding.h"
-#include "runtime/hook.h"
+#include "memory/ram/hook.h"
 
 /* Takes over a hold, or with no hold the block at `address`, and gives it back when the object
  * dies or cannot be made. */

@@ -1,4 +1,4 @@
-"""Training on a CUDA device: PyTorch's side of the device runtime in src/tier."""
+"""Training on a CUDA device: PyTorch's side of the device runtime in src/memory/device."""
 
 from .tier import DeviceTier
 from .update import DEVICE_UPDATER

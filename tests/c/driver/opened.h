@@ -2,7 +2,7 @@
 #ifndef EBB_TESTS_OPENED_H
 #define EBB_TESTS_OPENED_H
 
-#include "device/device.h"
+#include "driver/device.h"
 #include "standin.h"
 #include "testing.h"
 

@@ -4,7 +4,7 @@
 
 #include <pthread.h>
 
-#include "device/cuda_driver.h"
+#include "driver/cuda_driver.h"
 #include "standin.h"
 
 #pragma GCC visibility push(default)

@@ -2,8 +2,8 @@
 #include <pthread.h>
 
 #include "base/error.h"
-#include "device/cuda_driver.h"
-#include "device/link.h"
+#include "driver/cuda_driver.h"
+#include "driver/link.h"
 #include "opened.h"
 
 enum {

@@ -1,8 +1,8 @@
 /* Holds our declarations of the driver API against NVIDIA's, where those are installed. */
 #include <stdio.h>
 
-#include "device/cuda_driver.h"
-#include "device/device.h"
+#include "driver/cuda_driver.h"
+#include "driver/device.h"
 #include "testing.h"
 
 #ifdef EBB_HAS_CUDA_H

@@ -1,4 +1,4 @@
-set(job_sources ../runtime/job.c ../runtime/scratch.c ../io/rig.c small_job.c)
+set(job_sources ../ram/job.c ../ram/scratch.c ../io/rig.c small_job.c)
 
 ebb_test(sweep SOURCES ${job_sources} inject.c
          WRAP aligned_alloc calloc free malloc realloc strdup ebb_os_thread_start ebb_os_thread_nap

@@ -2,7 +2,7 @@
 #ifndef EBB_TEST_SMALL_JOB_H
 #define EBB_TEST_SMALL_JOB_H
 
-#include "runtime/job.h"
+#include "ram/job.h"
 
 /* Not yet open. `*folder` outlives it. */
 job small_job(const char *const *folder, ebb_engine engine);

@@ -5,7 +5,7 @@
 #include "io/rig.h"
 #include "os/text_file.h"
 #include "os/thread.h"
-#include "runtime/scratch.h"
+#include "ram/scratch.h"
 #include "small_job.h"
 
 enum {

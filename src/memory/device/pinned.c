@@ -1,0 +1,188 @@
+/* The pool of pinned buffers: when it grows and shrinks, and which copy makes way for another. */
+#include "memory/device/internal.h"
+#include "memory/ram/sharing.h"
+
+/* A slab is small beside the pool, of which one may be unused, and large beside a segment, of which
+ * a part may be left over at the end of each. */
+enum {
+    SLABS_IN_POOL = 16,
+    FEWEST_SEGMENTS_IN_SLAB = 4,
+    MOST_SEGMENTS_IN_SLAB = 16
+};
+
+static void set_share(ebb_tier_runtime *runtime, size_t share_bytes) {
+    ebb_pinned_pool *pool = &runtime->pool;
+    /* The gap keeps small changes in the rest of the process from unpinning anything. */
+    size_t limit_bytes = ebb_min(pool->cap_bytes, share_bytes - share_bytes / 16);
+    pool->share_bytes = ebb_min(pool->cap_bytes, share_bytes);
+    pool->limit_bytes = ebb_max(limit_bytes, EBB_FEWEST_BUFFERS * runtime->segment_bytes);
+}
+
+void ebb_tier_learn_share(ebb_tier_runtime *runtime, size_t coming_bytes) {
+    ebb_runtime *host = runtime->host;
+    size_t held_bytes = runtime->pool.held_bytes;
+    set_share(runtime,
+              host ? ebb_runtime_share(host, held_bytes, coming_bytes).most_bytes : SIZE_MAX);
+}
+
+void ebb_tier_watch_host(ebb_tier_runtime *runtime) {
+    size_t held_bytes = runtime->pool.held_bytes;
+    size_t least_bytes = EBB_FEWEST_BUFFERS * runtime->segment_bytes;
+    if (runtime->host) {
+        set_share(runtime, ebb_runtime_watch(runtime->host, held_bytes, least_bytes).most_bytes);
+    }
+}
+
+static size_t next_slab_bytes(const ebb_tier_runtime *runtime) {
+    const ebb_pinned_pool *pool = &runtime->pool;
+    size_t share_bytes = SLABS_IN_POOL * runtime->segment_bytes;
+    size_t count = ebb_max(pool->held_bytes / share_bytes, FEWEST_SEGMENTS_IN_SLAB);
+    count = ebb_min(ebb_min(count, MOST_SEGMENTS_IN_SLAB), pool->limit_bytes / share_bytes);
+    size_t left_bytes = ebb_excess(pool->limit_bytes, pool->held_bytes);
+    return ebb_min(ebb_max(count, 1) * runtime->segment_bytes,
+                   left_bytes - left_bytes % pool->unit_bytes);
+}
+
+/* By a slab with room for `size_bytes`. False if the limit forbids it. */
+static bool grow(ebb_tier_runtime *runtime, size_t size_bytes) {
+    size_t slab_bytes = next_slab_bytes(runtime);
+    if (slab_bytes >= size_bytes) {
+        ebb_tier_learn_share(runtime, slab_bytes);
+        slab_bytes = ebb_min(slab_bytes, next_slab_bytes(runtime));
+    }
+    if (slab_bytes < size_bytes) {
+        return false;
+    }
+    ebb_tier_add_slab(runtime, slab_bytes);
+    return true;
+}
+
+/* Takes a buffer that is neither free nor held one move closer to being free. */
+static void work_on_buffer(ebb_tier_runtime *runtime, ebb_buffer *buffer) {
+    if (ebb_buffer_is_busy(buffer)) {
+        ebb_tier_finish(runtime, buffer);
+    } else if (buffer->rack == EBB_RACK_DUE || buffer->rack == EBB_RACK_KEPT) {
+        ebb_tier_spill(runtime, buffer);
+    } else {
+        ebb_tier_drop_buffer(runtime, buffer->segment);
+    }
+}
+
+/* The same for the oldest of a rack. False if there is none. */
+static bool work_on(ebb_tier_runtime *runtime, ebb_rack rack) {
+    ebb_buffer *buffer = ebb_tier_first_on(runtime, rack);
+    if (buffer) {
+        work_on_buffer(runtime, buffer);
+    }
+    return buffer != NULL;
+}
+
+/* One move towards a free buffer, the cheapest first. False when none is left. */
+static bool work_for_buffer(ebb_tier_runtime *runtime) {
+    static const ebb_rack ORDER[] = {EBB_RACK_CACHED,      EBB_RACK_DUE,       EBB_RACK_WRITING,
+                                     EBB_RACK_DOWNLOADING, EBB_RACK_UPLOADING, EBB_RACK_MAPPED,
+                                     EBB_RACK_REDUNDANT,   EBB_RACK_KEPT,      EBB_RACK_AHEAD,
+                                     EBB_RACK_READING};
+    for (size_t i = 0; i < sizeof ORDER / sizeof *ORDER; i++) {
+        if (work_on(runtime, ORDER[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+ebb_buffer *ebb_tier_take_buffer(ebb_tier_runtime *runtime, size_t size_bytes, bool wait) {
+    size_bytes = ebb_round_up(size_bytes, runtime->pool.unit_bytes);
+    while (!ebb_tier_has_failed(runtime)) {
+        ebb_buffer *buffer = ebb_tier_carve(runtime, size_bytes);
+        if (buffer || ebb_tier_has_failed(runtime)) {
+            return buffer;
+        }
+        if (grow(runtime, size_bytes) || work_on(runtime, EBB_RACK_CACHED) ||
+            ebb_tier_remove_empty_slab(runtime)) {
+            continue;
+        }
+        if (!wait) {
+            break;
+        }
+        if (!work_for_buffer(runtime)) {
+            ebb_tier_add_slab(runtime, size_bytes); /* the few that are held leave no gap */
+        }
+    }
+    return NULL;
+}
+
+/* What emptying it would cost, or SIZE_MAX while the host is at work in it. */
+static size_t bytes_to_move(const ebb_slab *slab) {
+    size_t size_bytes = 0;
+    for (const ebb_buffer *buffer = slab->first; buffer; buffer = buffer->next_in_slab) {
+        if (buffer->segment && buffer->segment->holds > 0) {
+            return SIZE_MAX;
+        }
+        size_bytes += buffer->rack < EBB_RACK_CACHED ? buffer->size_bytes : 0;
+    }
+    return size_bytes;
+}
+
+static ebb_slab *cheapest_slab(const ebb_pinned_pool *pool) {
+    ebb_slab *cheapest = NULL;
+    size_t least_bytes = SIZE_MAX;
+    for (ebb_link *link = pool->slabs.last; link; link = link->previous) {
+        ebb_slab *slab = EBB_ITEM(link, ebb_slab, link);
+        size_t size_bytes = bytes_to_move(slab);
+        if (size_bytes < least_bytes) {
+            cheapest = slab;
+            least_bytes = size_bytes;
+        }
+    }
+    return cheapest;
+}
+
+/* In rounds, so that its writes overlap. */
+static void empty_and_remove(ebb_tier_runtime *runtime, ebb_slab *slab) {
+    bool is_empty = false;
+    while (!is_empty && !ebb_tier_has_failed(runtime)) {
+        is_empty = true;
+        for (ebb_buffer *buffer = slab->first; buffer; buffer = buffer->next_in_slab) {
+            is_empty &= buffer->rack == EBB_RACK_FREE;
+            if (buffer->rack != EBB_RACK_FREE && !ebb_tier_has_failed(runtime)) {
+                work_on_buffer(runtime, buffer);
+            }
+        }
+    }
+    if (is_empty) {
+        ebb_tier_remove_slab(runtime, slab);
+    }
+}
+
+static void shrink(ebb_tier_runtime *runtime) {
+    ebb_pinned_pool *pool = &runtime->pool;
+    ebb_slab *slab = NULL;
+    while (pool->held_bytes > pool->limit_bytes && !ebb_tier_has_failed(runtime) &&
+           (slab = cheapest_slab(pool))) {
+        empty_and_remove(runtime, slab);
+    }
+    pool->fell_short |=
+        pool->held_bytes > pool->share_bytes && pool->limit_bytes > pool->share_bytes;
+}
+
+/* A plan leaves room for the copies on their way. With none, nobody knows where those will stay. */
+static bool is_crowded(const ebb_tier_runtime *runtime) {
+    const size_t *bytes = runtime->pool.rack_bytes;
+    size_t limit_bytes = runtime->pool.limit_bytes;
+    size_t staying_bytes = bytes[EBB_RACK_KEPT] + bytes[EBB_RACK_REDUNDANT] +
+                           (runtime->course.on_course ? 0 : bytes[EBB_RACK_DOWNLOADING]);
+    return staying_bytes > limit_bytes - limit_bytes / 8;
+}
+
+void ebb_tier_tend_pool(ebb_tier_runtime *runtime) {
+    ebb_pinned_pool *pool = &runtime->pool;
+    if (pool->held_bytes > pool->share_bytes) {
+        shrink(runtime);
+    }
+    while (!ebb_tier_has_failed(runtime) &&
+           (work_on(runtime, EBB_RACK_DUE) ||
+            (is_crowded(runtime) &&
+             (work_on(runtime, EBB_RACK_REDUNDANT) || work_on(runtime, EBB_RACK_KEPT))))) {
+    }
+}

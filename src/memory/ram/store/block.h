@@ -1,0 +1,144 @@
+/* A block is the memory of one tensor storage. Its address never changes; where its bytes are is
+ * kept for each chunk. */
+#ifndef EBB_STORE_BLOCK_H
+#define EBB_STORE_BLOCK_H
+
+#include "base/list.h"
+#include "ebbtide/dtype.h"
+#include "os/trap.h"
+#include "plan/trace.h"
+#include "swap/space.h"
+
+/* The role of memory that only its owner knows the purpose of. It never moves. */
+#define EBB_ROLE_UNKNOWN EBB_ROLE_COUNT
+
+/*   BLANK --> RESIDENT <--> WRITING        The transitions are in moves.c.
+ *              ^    |
+ *              |    v
+ *        FETCHING <--> ABSENT                Any chunk can be made BLANK again. */
+typedef enum ebb_chunk_state {
+    EBB_BLANK, /* zeros, with no pages yet */
+    EBB_RESIDENT,
+    EBB_WRITING, /* resident, and on its way to disk as well */
+    EBB_ABSENT,
+    EBB_FETCHING /* absent, and on its way into `landing` */
+} ebb_chunk_state;
+
+/* What the address of a chunk on disk shows. */
+typedef enum ebb_mapping {
+    EBB_UNMAPPED,         /* nothing of use: an activation */
+    EBB_MAPPED_PRIVATELY, /* the disk copy, under the pages that have been written since */
+    EBB_MAPPED_SHARED     /* the disk copy itself, with no checksum: born on disk, or stranded */
+} ebb_mapping;
+
+typedef struct ebb_block ebb_block;
+typedef struct ebb_kept_file ebb_kept_file;
+
+/*   mapping != UNMAPPED  =>  ABSENT or FETCHING
+ *   mapping == SHARED    =>  ABSENT, and no forked child maps the extent
+ *   trap.set             =>  WRITING or RESIDENT, and it still matches `checksum`
+ *   clean                =>  the disk copy matches `checksum`, and so did the chunk when last seen
+ *   damaged              =>  ABSENT or FETCHING
+ *
+ * Unless it is mapped shared, the disk copy changes only by ebb_store_start_write(). */
+typedef struct ebb_chunk {
+    ebb_block *block;
+    char *address;
+    size_t size_bytes;
+    ebb_chunk_state state;
+    ebb_mapping mapping;
+    bool clean;
+    bool exposed; /* an activation has been held since its checksum was taken */
+    bool damaged; /* the disk copy failed its last check */
+    bool summed;  /* the block's `tile_sums` describe the disk copy */
+    uint32_t checksum;
+    ebb_trap trap;
+    ebb_extent *extent;       /* where the disk copy is */
+    ebb_kept_file *kept_file; /* or, for a stranded chunk that is mapped shared, these two */
+    uint64_t kept_offset;
+    ebb_ticket ticket;
+    void *landing;
+    ebb_link write_link;
+
+    /* The runtime's. */
+    ebb_link shelf_link;
+    unsigned shelf;
+    unsigned pins;
+    unsigned writers; /* the pins that may change it */
+    bool called;      /* its fetch was asked for ahead of its use */
+    ebb_placement placement;
+    size_t open_use;    /* 1 + the index of the use being recorded */
+    bool filled;        /* it has been touched while mapped shared */
+    size_t stray_bytes; /* written while on disk, as the sweeper last saw it */
+    uint64_t stray_ns;  /* when it saw that grow */
+} ebb_chunk;
+
+struct ebb_block {
+    ebb_link link;
+    char *address;
+    size_t size_bytes;   /* with padding */
+    size_t stored_bytes; /* without the padding to a huge page, which is not transferred */
+    size_t used_bytes;   /* without any */
+    size_t chunk_bytes;
+    size_t chunk_count;
+    ebb_role role;
+    bool movable;       /* counted under its role */
+    bool stranded;      /* it outlived its swap space, and is only waiting to be unmapped */
+    ebb_extent *extent; /* where writes go */
+
+    /* The runtime's. */
+    bool owned;        /* whoever allocated it has not freed it */
+    bool loose;        /* allocated between steps, and still of unknown role */
+    size_t references; /* by holds and saved tensors */
+    uint64_t name;     /* what the plan calls it: the same in every step */
+    ebb_link role_link;
+    ebb_dtype dtype; /* these three describe a gradient */
+    size_t element_count;
+    double *tile_sums;
+
+    ebb_chunk chunks[];
+};
+
+/* Parameters, gradients and optimizer state stay reachable at their address wherever they are. */
+static inline bool ebb_block_is_live(const ebb_block *block) {
+    return block->role != EBB_ROLE_ACTIVATION && block->role != EBB_ROLE_UNKNOWN;
+}
+
+static inline bool ebb_chunk_is_resident(const ebb_chunk *chunk) {
+    return chunk->state == EBB_RESIDENT || chunk->state == EBB_WRITING;
+}
+
+static inline bool ebb_chunk_is_on_disk(const ebb_chunk *chunk) {
+    return chunk->state == EBB_ABSENT || chunk->state == EBB_FETCHING;
+}
+
+static inline size_t ebb_chunk_offset(const ebb_chunk *chunk) {
+    return (size_t)(chunk->address - chunk->block->address);
+}
+
+static inline size_t ebb_chunk_used_bytes(const ebb_chunk *chunk) {
+    return ebb_min(chunk->size_bytes,
+                   ebb_excess(chunk->block->used_bytes, ebb_chunk_offset(chunk)));
+}
+
+static inline ebb_status ebb_chunk_freeze(ebb_chunk *chunk) {
+    return ebb_os_trap_freeze(&chunk->trap, chunk->address, chunk->size_bytes);
+}
+
+static inline uint64_t ebb_chunk_disk_offset(const ebb_chunk *chunk) {
+    return chunk->extent->offset + ebb_chunk_offset(chunk);
+}
+
+#define EBB_EACH_CHUNK(chunk, block)                                                              \
+    for (ebb_chunk * (chunk) = (block)->chunks; (chunk) < (block)->chunks + (block)->chunk_count; \
+         (chunk)++)
+
+static inline size_t ebb_block_absent_bytes(const ebb_block *block) {
+    size_t absent_bytes = 0;
+    for (size_t i = 0; i < block->chunk_count; i++) {
+        absent_bytes += block->chunks[i].state == EBB_ABSENT ? block->chunks[i].size_bytes : 0;
+    }
+    return absent_bytes;
+}
+
+#endif

@@ -1,0 +1,300 @@
+#include "base/crc32c.h"
+#include "base/error.h"
+#include "io/queue_files.h"
+#include "memory/ram/store/store.h"
+#include "os/clock.h"
+#include "os/memory.h"
+
+static const char *const role_words[EBB_ROLE_COUNT + 1] = {
+    "a saved activation", "a parameter", "a gradient", "optimizer state", "a tensor"};
+
+void ebb_store_count(ebb_store *store, const ebb_chunk *chunk, int sign) {
+    if (!chunk->block->movable || chunk->state == EBB_BLANK) {
+        return;
+    }
+    ebb_role_counts *counts = &store->roles[chunk->block->role];
+    size_t *tier = chunk->state == EBB_ABSENT ? &counts->absent_bytes : &counts->resident_bytes;
+    *tier = sign > 0 ? *tier + chunk->size_bytes : *tier - chunk->size_bytes;
+    counts->peak_resident_bytes = ebb_max(counts->peak_resident_bytes, counts->resident_bytes);
+    counts->peak_absent_bytes = ebb_max(counts->peak_absent_bytes, counts->absent_bytes);
+    counts->peak_bytes = ebb_max(counts->peak_bytes, counts->resident_bytes + counts->absent_bytes);
+}
+
+static void set_state(ebb_store *store, ebb_chunk *chunk, ebb_chunk_state state) {
+    ebb_store_count(store, chunk, -1);
+    chunk->state = state;
+    ebb_store_count(store, chunk, +1);
+}
+
+static size_t stored_bytes(const ebb_chunk *chunk) {
+    return ebb_min(chunk->size_bytes, chunk->block->stored_bytes - ebb_chunk_offset(chunk));
+}
+
+static uint32_t checksum(const ebb_chunk *chunk, const void *bytes) {
+    return ebb_crc32c_threaded(0, bytes, stored_bytes(chunk));
+}
+
+/* Books the time since `start_ns` as moving, and passes the status on. */
+static ebb_status timed(ebb_store *store, uint64_t start_ns, ebb_status status) {
+    store->moving_ns += ebb_os_now_ns() - start_ns;
+    return status;
+}
+
+static ebb_status submit(ebb_store *store, ebb_chunk *chunk, ebb_direction direction,
+                         void *buffer) {
+    ebb_request request = {direction, buffer, stored_bytes(chunk), ebb_chunk_disk_offset(chunk)};
+    EBB_TRY(ebb_queue_gather(store->queue, &request, &chunk->ticket));
+    if (chunk->block->movable) {
+        ebb_role_counts *counts = &store->roles[chunk->block->role];
+        *(direction == EBB_READ ? &counts->read_bytes : &counts->written_bytes) +=
+            request.size_bytes;
+    }
+    return EBB_OK;
+}
+
+void ebb_store_dispatch(ebb_store *store) {
+    if (store->queue) {
+        ebb_queue_start_gathered(store->queue);
+    }
+}
+
+static ebb_status await(ebb_store *store, ebb_chunk *chunk) {
+    uint64_t start_ns = ebb_os_now_ns();
+    if (!ebb_queue_done(store->queue, chunk->ticket)) {
+        ebb_store_dispatch(store);
+    }
+    ebb_status status = ebb_queue_wait(store->queue, chunk->ticket);
+    store->stall_ns += ebb_os_now_ns() - start_ns;
+    chunk->ticket = 0;
+    return status;
+}
+
+/* Points the chunk at a place that may be written. */
+static ebb_status claim_extent(ebb_store *store, ebb_chunk *chunk) {
+    ebb_block *block = chunk->block;
+    if (!block->extent || ebb_space_is_shared(&store->space, block->extent)) {
+        ebb_extent *fresh = NULL;
+        EBB_TRY(ebb_space_take(&store->space, block->size_bytes, &fresh));
+        ebb_space_drop(&store->space, block->extent);
+        block->extent = fresh;
+    }
+    block->extent->references++;
+    ebb_space_drop(&store->space, chunk->extent);
+    chunk->extent = block->extent;
+    return EBB_OK;
+}
+
+void ebb_store_set_mapping(ebb_store *store, ebb_chunk *chunk, ebb_mapping mapping) {
+    store->private_count -= chunk->mapping == EBB_MAPPED_PRIVATELY;
+    store->private_count += mapping == EBB_MAPPED_PRIVATELY;
+    chunk->mapping = mapping;
+    chunk->stray_bytes = 0;
+}
+
+ebb_status ebb_store_map_copy(ebb_store *store, ebb_chunk *chunk, ebb_mapping mapping) {
+    ebb_file_place place = ebb_queue_locate(store->queue, ebb_chunk_disk_offset(chunk));
+    EBB_TRY(ebb_os_memory_map_file(chunk->address, chunk->size_bytes, place.descriptor,
+                                   place.offset, mapping == EBB_MAPPED_SHARED));
+    chunk->extent->mapped = true;
+    ebb_store_set_mapping(store, chunk, mapping);
+    return EBB_OK;
+}
+
+/* Shared, because whoever fills a new block gives no hook, and may do it in one system call. */
+ebb_status ebb_store_map_to_disk(ebb_store *store, ebb_chunk *chunk) {
+    EBB_TRY(claim_extent(store, chunk));
+    EBB_TRY(ebb_store_map_copy(store, chunk, EBB_MAPPED_SHARED));
+    set_state(store, chunk, EBB_ABSENT);
+    return EBB_OK;
+}
+
+ebb_status ebb_store_seal(ebb_store *store, ebb_chunk *chunk) {
+    EBB_TRY(ebb_chunk_freeze(chunk));
+    /* On one thread: this also runs in the midst of a fork. */
+    chunk->checksum = ebb_crc32c(0, chunk->address, stored_bytes(chunk));
+    ebb_status status = ebb_store_map_copy(store, chunk, EBB_MAPPED_PRIVATELY);
+    ebb_os_trap_thaw(&chunk->trap, status == EBB_OK);
+    store->cache_suspect = true;
+    return status;
+}
+
+void ebb_store_populate(ebb_store *store, ebb_chunk *chunk) {
+    ebb_pages_populate(&store->pages, chunk->address, chunk->size_bytes);
+    set_state(store, chunk, EBB_RESIDENT);
+}
+
+/* Nobody but its holder can reach an activation. */
+static bool is_reachable(const ebb_chunk *chunk) {
+    return chunk->block->role != EBB_ROLE_ACTIVATION;
+}
+
+static ebb_status set_trap(ebb_chunk *chunk) {
+    return ebb_os_trap_set(&chunk->trap, chunk->address, chunk->size_bytes);
+}
+
+static void spoil(ebb_store *store, ebb_chunk *chunk) {
+    ebb_os_trap_clear(&chunk->trap);
+    chunk->clean = false;
+    store->spoiled_bytes += chunk->size_bytes;
+}
+
+/* Without the trap, a chunk that is changed during its write and changed back afterwards would
+ * match its checksum while its disk copy does not. */
+static ebb_status start_write(ebb_store *store, ebb_chunk *chunk) {
+    EBB_TRY(claim_extent(store, chunk));
+    EBB_TRY(is_reachable(chunk) ? set_trap(chunk) : EBB_OK);
+    chunk->checksum = checksum(chunk, chunk->address);
+    chunk->exposed = chunk->pins > 0;
+    chunk->clean = chunk->summed = false;
+    ebb_status status = submit(store, chunk, EBB_WRITE, chunk->address);
+    if (status != EBB_OK) {
+        ebb_os_trap_clear(&chunk->trap);
+        return status;
+    }
+    ebb_list_append(&store->writes, &chunk->write_link);
+    set_state(store, chunk, EBB_WRITING);
+    return EBB_OK;
+}
+
+ebb_status ebb_store_start_write(ebb_store *store, ebb_chunk *chunk) {
+    uint64_t start_ns = ebb_os_now_ns();
+    return timed(store, start_ns, start_write(store, chunk));
+}
+
+ebb_status ebb_store_finish_write(ebb_store *store, ebb_chunk *chunk) {
+    uint64_t start_ns = ebb_os_now_ns();
+    ebb_status status = await(store, chunk);
+    ebb_list_remove(&store->writes, &chunk->write_link);
+    chunk->clean = true;
+    if (status != EBB_OK || (is_reachable(chunk) && !chunk->trap.set)) {
+        spoil(store, chunk);
+    }
+    set_state(store, chunk, EBB_RESIDENT);
+    return timed(store, start_ns, status);
+}
+
+static void release_activation(ebb_store *store, ebb_chunk *chunk) {
+    if (chunk->exposed && checksum(chunk, chunk->address) != chunk->checksum) {
+        spoil(store, chunk);
+        return;
+    }
+    void *run = ebb_pages_lift(&store->pages, chunk->address, chunk->size_bytes);
+    if (run) {
+        ebb_pages_give(&store->pages, run, chunk->size_bytes);
+    } else {
+        ebb_os_memory_drop(chunk->address, chunk->size_bytes);
+        ebb_pages_forget(&store->pages, chunk->size_bytes);
+    }
+    set_state(store, chunk, EBB_ABSENT);
+}
+
+/* Its pages go back to the system: lifting them first would leave zeros for others to read. */
+static ebb_status release_in_place(ebb_store *store, ebb_chunk *chunk) {
+    bool unchanged = chunk->trap.set;
+    if (!unchanged) {
+        /* `.data`, NumPy and fused kernels write without a trace: only the contents can tell. */
+        EBB_TRY(set_trap(chunk));
+        unchanged = checksum(chunk, chunk->address) == chunk->checksum;
+    }
+    if (!unchanged || !ebb_os_trap_freeze_if_set(&chunk->trap)) {
+        spoil(store, chunk);
+        return EBB_OK;
+    }
+    ebb_status status = ebb_store_map_copy(store, chunk, EBB_MAPPED_PRIVATELY);
+    ebb_os_trap_thaw(&chunk->trap, status == EBB_OK);
+    EBB_TRY(status);
+    ebb_pages_forget(&store->pages, chunk->size_bytes);
+    set_state(store, chunk, EBB_ABSENT);
+    return EBB_OK;
+}
+
+ebb_status ebb_store_release(ebb_store *store, ebb_chunk *chunk) {
+    uint64_t start_ns = ebb_os_now_ns();
+    ebb_status status = EBB_OK;
+    if (chunk->clean && is_reachable(chunk)) {
+        status = release_in_place(store, chunk);
+    } else if (chunk->clean) {
+        release_activation(store, chunk);
+    }
+    return timed(store, start_ns, status);
+}
+
+static ebb_status start_fetch(ebb_store *store, ebb_chunk *chunk) {
+    if (chunk->mapping == EBB_MAPPED_SHARED) {
+        EBB_TRY(ebb_store_seal(store, chunk));
+        EBB_TRY(ebb_store_drop_cache(store));
+    }
+    EBB_TRY(ebb_pages_take(&store->pages, chunk->size_bytes, &chunk->landing));
+    ebb_status status = submit(store, chunk, EBB_READ, chunk->landing);
+    if (status != EBB_OK) {
+        ebb_pages_give(&store->pages, chunk->landing, chunk->size_bytes);
+        return status;
+    }
+    set_state(store, chunk, EBB_FETCHING);
+    return EBB_OK;
+}
+
+ebb_status ebb_store_start_fetch(ebb_store *store, ebb_chunk *chunk) {
+    uint64_t start_ns = ebb_os_now_ns();
+    return timed(store, start_ns, start_fetch(store, chunk));
+}
+
+/* Puts the landing in place of the mapping, with the pages that were written there. */
+static ebb_status replace_mapping(ebb_store *store, ebb_chunk *chunk) {
+    EBB_TRY(ebb_chunk_freeze(chunk));
+    chunk->clean = !ebb_os_process_copy_own_pages(&store->process, chunk->address, chunk->landing,
+                                                  stored_bytes(chunk), &store->cache_suspect);
+    bool moved = ebb_os_memory_move(chunk->landing, chunk->address, chunk->size_bytes, false);
+    ebb_os_trap_thaw(&chunk->trap, moved);
+    if (!moved) {
+        /* A fresh mapping would show zeros until it is filled. So this one gets its own pages. */
+        ebb_pages_give(&store->pages, chunk->landing, chunk->size_bytes);
+        ebb_pages_populate(&store->pages, chunk->address, chunk->size_bytes);
+        store->cache_suspect = true;
+    }
+    ebb_store_set_mapping(store, chunk, EBB_UNMAPPED);
+    return EBB_OK;
+}
+
+static ebb_status land(ebb_store *store, ebb_chunk *chunk) {
+    EBB_TRY(await(store, chunk));
+    chunk->damaged = checksum(chunk, chunk->landing) != chunk->checksum;
+    if (chunk->damaged) {
+        return ebb_fail(EBB_CORRUPT,
+                        "%s was damaged on disk: %zu bytes at offset %llu of the swap space do "
+                        "not match their checksum",
+                        role_words[chunk->block->role], stored_bytes(chunk),
+                        (unsigned long long)ebb_chunk_disk_offset(chunk));
+    }
+    chunk->clean = true;
+    EBB_TRY(chunk->mapping == EBB_UNMAPPED
+                ? ebb_pages_place(chunk->landing, chunk->address, chunk->size_bytes)
+                : replace_mapping(store, chunk));
+    chunk->exposed = chunk->pins > 0;
+    set_state(store, chunk, EBB_RESIDENT);
+    return EBB_OK;
+}
+
+static void give_up_fetch(ebb_store *store, ebb_chunk *chunk) {
+    ebb_pages_give(&store->pages, chunk->landing, chunk->size_bytes);
+    set_state(store, chunk, EBB_ABSENT);
+}
+
+ebb_status ebb_store_finish_fetch(ebb_store *store, ebb_chunk *chunk) {
+    uint64_t start_ns = ebb_os_now_ns();
+    ebb_status status = land(store, chunk);
+    if (status != EBB_OK) {
+        give_up_fetch(store, chunk);
+    }
+    return timed(store, start_ns, status);
+}
+
+void ebb_store_abort_transfer(ebb_store *store, ebb_chunk *chunk) {
+    if (chunk->state == EBB_WRITING) {
+        (void)ebb_store_finish_write(store, chunk);
+    } else if (chunk->state == EBB_FETCHING) {
+        uint64_t start_ns = ebb_os_now_ns();
+        (void)timed(store, start_ns, await(store, chunk));
+        give_up_fetch(store, chunk);
+    }
+}

@@ -1,0 +1,190 @@
+#include "swap/space.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "io/queue_files.h"
+#include "os/memory.h"
+#include "os/process.h"
+
+enum {
+    UNUSED_STEPS = 8
+};
+
+typedef struct forked_child {
+    ebb_link link;
+    uint64_t fork; /* it maps what was taken before this fork and dropped after it */
+    ebb_child_watch watch;
+} forked_child;
+
+static ebb_extent *extent_at(ebb_link *link) {
+    return EBB_ITEM(link, ebb_extent, link);
+}
+
+static forked_child *child_at(ebb_link *link) {
+    return EBB_ITEM(link, forked_child, link);
+}
+
+/* The page cache writes back whole folios, of up to a huge page. Two extents in one folio would
+ * let a write to a shared mapping of one overwrite the other. */
+static size_t alignment_for(size_t size_bytes) {
+    size_t alignment = EBB_HUGE_PAGE_BYTES;
+    while (alignment < ebb_min(size_bytes, EBB_STRIPE_BYTES)) {
+        alignment *= 2;
+    }
+    return alignment;
+}
+
+static void discard_unused(ebb_space *space, uint64_t dropped_by_step) {
+    for (size_t index = 0; index < EBB_CLASS_COUNT; index++) {
+        for (ebb_link *link = space->free[index].first; link; link = link->next) {
+            ebb_extent *extent = extent_at(link);
+            if (extent->reserved_bytes > 0 && extent->dropped_step <= dropped_by_step) {
+                ebb_queue_discard(space->queue, extent->offset, extent->reserved_bytes);
+                space->reserved_bytes -= extent->reserved_bytes;
+                extent->reserved_bytes = 0;
+            }
+        }
+    }
+}
+
+static void put_away(ebb_space *space, ebb_extent *extent) {
+    extent->dropped_step = space->step_count;
+    ebb_list_append(ebb_space_is_shared(space, extent)
+                        ? &space->quarantine
+                        : &space->free[ebb_class_index(extent->class_bytes)],
+                    &extent->link);
+}
+
+static void forget_children(ebb_space *space, bool living_too) {
+    ebb_link *link = space->children.first;
+    space->children = (ebb_list){0};
+    for (ebb_link *next = NULL; link; link = next) {
+        next = link->next;
+        if (living_too || ebb_os_child_watch_ended(&child_at(link)->watch)) {
+            ebb_os_child_watch_close(&child_at(link)->watch);
+            free(child_at(link));
+        } else {
+            ebb_list_append(&space->children, link);
+        }
+    }
+}
+
+static void end_quarantines(ebb_space *space) {
+    forget_children(space, false);
+    ebb_link *link = space->quarantine.first;
+    space->quarantine = (ebb_list){0};
+    for (ebb_link *next = NULL; link; link = next) {
+        next = link->next;
+        put_away(space, extent_at(link));
+    }
+}
+
+static ebb_status reserve(ebb_space *space, ebb_extent *extent, size_t size_bytes) {
+    if (extent->reserved_bytes >= size_bytes) {
+        return EBB_OK;
+    }
+    ebb_status status = ebb_queue_reserve(space->queue, extent->offset, size_bytes);
+    if (status == EBB_DISK_FULL) {
+        end_quarantines(space);
+        discard_unused(space, UINT64_MAX);
+        status = ebb_queue_reserve(space->queue, extent->offset, size_bytes);
+    }
+    if (status == EBB_OK) {
+        space->reserved_bytes += size_bytes - extent->reserved_bytes;
+        extent->reserved_bytes = size_bytes;
+    }
+    return status;
+}
+
+ebb_status ebb_space_take(ebb_space *space, size_t size_bytes, ebb_extent **extent) {
+    size_t class_bytes = ebb_class_round(size_bytes);
+    ebb_list *free_list = &space->free[ebb_class_index(class_bytes)];
+    ebb_extent *taken = extent_at(free_list->last);
+    if (taken) {
+        ebb_list_remove(free_list, &taken->link);
+    } else {
+        taken = calloc(1, sizeof *taken);
+        if (!taken) {
+            return ebb_out_of_memory("an extent of swap space");
+        }
+        taken->class_bytes = class_bytes;
+        taken->offset = ebb_round_up(space->end_offset, alignment_for(class_bytes));
+        space->end_offset = taken->offset + class_bytes;
+    }
+    taken->references = 1;
+    taken->mapped = false;
+    taken->taken_fork = space->fork_count;
+    ebb_status status = reserve(space, taken, size_bytes);
+    if (status != EBB_OK) {
+        ebb_space_drop(space, taken);
+        return status;
+    }
+    *extent = taken;
+    return EBB_OK;
+}
+
+void ebb_space_drop(ebb_space *space, ebb_extent *extent) {
+    if (extent && --extent->references == 0) {
+        extent->dropped_fork = space->fork_count;
+        put_away(space, extent);
+    }
+}
+
+bool ebb_space_is_shared(const ebb_space *space, const ebb_extent *extent) {
+    uint64_t last_fork = extent->references ? space->fork_count : extent->dropped_fork;
+    if (!extent->mapped) {
+        return false;
+    }
+    if (extent->taken_fork < space->unwatched_fork) {
+        return true;
+    }
+    for (ebb_link *link = space->children.first; link; link = link->next) {
+        if (extent->taken_fork < child_at(link)->fork && child_at(link)->fork <= last_fork) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void ebb_space_tidy(ebb_space *space) {
+    end_quarantines(space);
+    if (++space->step_count > UNUSED_STEPS) {
+        discard_unused(space, space->step_count - UNUSED_STEPS);
+    }
+}
+
+void ebb_space_before_fork(ebb_space *space) {
+    end_quarantines(space);
+    space->fork_count++;
+    forked_child *child = calloc(1, sizeof *child);
+    if (child && ebb_os_child_watch_open(&child->watch)) {
+        child->fork = space->fork_count;
+        ebb_list_append(&space->children, &child->link);
+    } else {
+        free(child);
+        space->unwatched_fork = space->fork_count;
+    }
+}
+
+void ebb_space_after_fork(ebb_space *space) {
+    if (space->children.last) {
+        ebb_os_child_watch_arm(&child_at(space->children.last)->watch);
+    }
+}
+
+static void free_extents(ebb_list *list) {
+    for (ebb_link *link = list->first, *next = NULL; link; link = next) {
+        next = link->next;
+        free(extent_at(link));
+    }
+}
+
+void ebb_space_free(ebb_space *space) {
+    forget_children(space, true);
+    for (size_t index = 0; index < EBB_CLASS_COUNT; index++) {
+        free_extents(&space->free[index]);
+    }
+    free_extents(&space->quarantine);
+    *space = (ebb_space){0};
+}
