@@ -53,6 +53,6 @@ def test_the_public_names_are_the_listed_ones():
 
 
 def test_the_manual_names_them_all():
-    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in MANUAL.glob("*.md"))))
+    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in MANUAL.rglob("*.md"))))
     names = {line.partition("(")[0].rpartition(".")[2] for line in public_names()}
     assert names - words - {report.__name__ for report in REPORTS} == set()

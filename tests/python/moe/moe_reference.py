@@ -1,4 +1,4 @@
-"""The rules of docs/moe.md in plain loops and float64. It shares no code with the product."""
+"""The rules of docs/reference/moe.md in plain loops and float64, sharing no product code."""
 
 import math
 
