@@ -10,7 +10,7 @@ static bool covers(ebb_range range, const ebb_chunk *chunk) {
 
 /* A resident chunk too: it might leave first, and be read back from a damaged copy. */
 static bool is_worth_discarding(const ebb_chunk *chunk) {
-    return chunk->damaged ||
+    return ebb_chunk_is_damaged(chunk) ||
            (ebb_block_is_live(chunk->block) && chunk->state != EBB_BLANK && chunk->pins == 0);
 }
 
@@ -36,7 +36,7 @@ bool ebb_runtime_is_damaged(ebb_runtime *runtime, const void *storage) {
     ebb_span span = ebb_span_of(runtime, (ebb_range){storage, 0, SIZE_MAX});
     bool damaged = false;
     for (const ebb_chunk *chunk = span.first; chunk < span.end; chunk++) {
-        damaged |= chunk->damaged;
+        damaged |= ebb_chunk_is_damaged(chunk);
     }
     (void)ebb_unlock(runtime, EBB_OK);
     return damaged;

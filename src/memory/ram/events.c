@@ -94,7 +94,8 @@ ebb_status ebb_runtime_save(ebb_runtime *runtime, ebb_range range, bool offload,
 
 static bool is_lost(ebb_span span) {
     for (const ebb_chunk *chunk = span.first; span.block->stranded && chunk < span.end; chunk++) {
-        if (chunk->state == EBB_ABSENT && (chunk->mapping == EBB_UNMAPPED || chunk->damaged)) {
+        if (chunk->state == EBB_ABSENT &&
+            (chunk->mapping == EBB_UNMAPPED || ebb_chunk_is_damaged(chunk))) {
             return true;
         }
     }

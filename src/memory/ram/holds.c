@@ -23,7 +23,7 @@ void ebb_hold_add(ebb_runtime *runtime, ebb_hold *hold, ebb_span span, bool writ
     for (ebb_chunk *chunk = span.first; chunk < span.end; chunk++) {
         chunk->pins++;
         chunk->writers += write;
-        chunk->exposed = true;
+        ebb_chunk_note_held(chunk);
         if (recorded) {
             ebb_recorder_open_use(&runtime->session.recorder, chunk,
                                   write ? EBB_ACCESS_WRITE : EBB_ACCESS_READ);
@@ -68,7 +68,9 @@ static ebb_status bring_in(ebb_runtime *runtime, ebb_chunk *chunk, bool write) {
     if (chunk->state == EBB_RESIDENT) {
         ebb_os_trap_clear(&chunk->trap);
     }
-    chunk->clean &= !write;
+    if (write) {
+        ebb_chunk_note_changed(chunk);
+    }
     return EBB_OK;
 }
 

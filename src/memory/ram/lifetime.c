@@ -69,7 +69,7 @@ ebb_block *ebb_declare(ebb_runtime *runtime, const void *storage, ebb_identity i
         block->role = identity.role;
         EBB_EACH_CHUNK (chunk, block) {
             chunk->placement = EBB_PLACE_PLANNED;
-            runtime->session.strays_left |= chunk->filled;
+            runtime->session.strays_left |= chunk->copy == EBB_COPY_UNCHECKED;
         }
         ebb_name_block(runtime, block, ebb_hash(identity.key, identity.role));
         runtime->session.state_placed &= identity.role != EBB_ROLE_OPTIMIZER;

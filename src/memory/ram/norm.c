@@ -19,7 +19,6 @@ static size_t element_count(const ebb_chunk *chunk) {
 
 void ebb_sum_before_writing(ebb_runtime *runtime, ebb_chunk *chunk) {
     ebb_block *block = chunk->block;
-    chunk->summed = false;
     if (runtime->session.norm_unused || element_count(chunk) == 0) {
         return;
     }
@@ -27,17 +26,18 @@ void ebb_sum_before_writing(ebb_runtime *runtime, ebb_chunk *chunk) {
         block->tile_sums =
             calloc(ebb_divide_up(block->element_count, EBB_NORM_TILE), sizeof(double));
     }
-    chunk->summed =
-        block->tile_sums &&
+    if (block->tile_sums &&
         ebb_sum_squares(chunk->address, block->dtype, element_count(chunk),
-                        block->tile_sums + first_element(chunk) / EBB_NORM_TILE) == EBB_OK;
+                        block->tile_sums + first_element(chunk) / EBB_NORM_TILE) == EBB_OK) {
+        ebb_chunk_note_summed(chunk);
+    }
 }
 
 /* The tile sums of a slice that is exactly one chunk, on disk as it was summed; or NULL. */
 static const double *sums_taken(ebb_runtime *runtime, ebb_range slice, ebb_dtype dtype) {
     ebb_span span = ebb_span_of(runtime, slice);
     ebb_chunk *chunk = span.first;
-    bool usable = span.block && span.block->movable && chunk->summed &&
+    bool usable = span.block && span.block->movable && chunk->copy == EBB_COPY_SUMMED &&
                   ebb_chunk_is_on_disk(chunk) && span.block->dtype == dtype &&
                   chunk->address == (const char *)slice.storage + slice.offset_bytes &&
                   element_count(chunk) * ebb_dtype_bytes(dtype) == slice.size_bytes &&

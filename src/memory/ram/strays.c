@@ -9,8 +9,9 @@ enum {
 };
 
 bool ebb_may_write_back(const ebb_chunk *chunk) {
-    return chunk->mapping == EBB_MAPPED_PRIVATELY && chunk->writers == 0 && !chunk->damaged &&
-           !chunk->block->stranded && (chunk->block->owned || chunk->block->references > 0);
+    return chunk->mapping == EBB_MAPPED_PRIVATELY && chunk->writers == 0 &&
+           !ebb_chunk_is_damaged(chunk) && !chunk->block->stranded &&
+           (chunk->block->owned || chunk->block->references > 0);
 }
 
 static void fetch_batch(ebb_runtime *runtime, const ebb_batch *batch) {
@@ -30,7 +31,7 @@ static void evict_batch(ebb_runtime *runtime, const ebb_batch *batch) {
     ebb_store *store = &runtime->store;
     for (size_t i = 0; i < batch->count; i++) {
         ebb_chunk *chunk = batch->chunks[i];
-        if (chunk->state == EBB_RESIDENT && !chunk->clean) {
+        if (ebb_chunk_is_dirty(chunk)) {
             ebb_defer(runtime, ebb_store_start_write(store, chunk));
         }
     }
@@ -53,7 +54,7 @@ void ebb_write_back_batch(ebb_runtime *runtime, ebb_batch *batch) {
     }
     for (size_t i = 0; i < batch->count; i++) {
         if (batch->chunks[i]->state == EBB_RESIDENT) {
-            batch->chunks[i]->clean = false;
+            ebb_chunk_note_changed(batch->chunks[i]);
             ebb_reshelve(runtime, batch->chunks[i]);
         }
     }
@@ -90,8 +91,11 @@ static bool spare(sweep *self, const ebb_chunk *chunk, ebb_presence pages) {
 
 /* Once it has been filled and is live, what was born on disk gets its checksum. */
 static bool sweep_shared(ebb_runtime *runtime, ebb_chunk *chunk, bool has_pages) {
-    chunk->filled |= has_pages;
-    bool is_due = chunk->filled && ebb_block_is_live(chunk->block) && chunk->writers == 0;
+    if (has_pages) {
+        ebb_chunk_note_filled(chunk);
+    }
+    bool is_due =
+        chunk->copy == EBB_COPY_UNCHECKED && ebb_block_is_live(chunk->block) && chunk->writers == 0;
     if (is_due && ebb_is_driver(runtime)) {
         ebb_defer(runtime, ebb_store_seal(&runtime->store, chunk));
     } else if (has_pages) {

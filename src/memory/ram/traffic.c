@@ -41,8 +41,8 @@ void ebb_reshelve(ebb_runtime *runtime, ebb_chunk *chunk) {
 }
 
 void ebb_write_out(ebb_runtime *runtime, ebb_chunk *chunk) {
-    if (chunk->shelf != EBB_SHELF_NONE && chunk->state == EBB_RESIDENT && !chunk->clean &&
-        chunk->writers == 0 && !ebb_has_failed(runtime)) {
+    if (chunk->shelf != EBB_SHELF_NONE && ebb_chunk_is_dirty(chunk) && chunk->writers == 0 &&
+        !ebb_has_failed(runtime)) {
         ebb_defer(runtime, ebb_store_start_write(&runtime->store, chunk));
         if (chunk->state == EBB_WRITING) {
             ebb_sum_before_writing(runtime, chunk); /* under the trap, so of the same contents */
@@ -61,7 +61,7 @@ void ebb_send_away(ebb_runtime *runtime, ebb_chunk *chunk) {
     ebb_write_out(runtime, chunk);
     if (chunk->state == EBB_WRITING) {
         shelve(runtime, chunk, EBB_SHELF_LEAVING);
-    } else if (chunk->clean) {
+    } else if (ebb_chunk_is_clean(chunk)) {
         shelve(runtime, chunk, EBB_SHELF_SPARE);
     }
 }
@@ -81,7 +81,7 @@ void ebb_call_back(ebb_runtime *runtime, ebb_chunk *chunk) {
 void ebb_finish_write(ebb_runtime *runtime, ebb_chunk *chunk) {
     ebb_defer(runtime, ebb_store_finish_write(&runtime->store, chunk));
     if (chunk->shelf == EBB_SHELF_LEAVING) {
-        shelve(runtime, chunk, chunk->clean ? EBB_SHELF_SPARE : EBB_SHELF_IDLE);
+        shelve(runtime, chunk, ebb_chunk_is_clean(chunk) ? EBB_SHELF_SPARE : EBB_SHELF_IDLE);
     }
 }
 

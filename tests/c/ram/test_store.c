@@ -33,13 +33,49 @@ ebb_status __wrap_ebb_queue_reserve(ebb_queue *queue, uint64_t offset, uint64_t 
     return __real_ebb_queue_reserve(queue, offset, size_bytes);
 }
 
+static bool is_legal(const ebb_chunk *it) {
+    bool current = it->copy == EBB_COPY_CURRENT || it->copy == EBB_COPY_SUMMED;
+    bool unmapped = it->mapping == EBB_UNMAPPED;
+    if (it->state == EBB_BLANK || ebb_chunk_is_dirty(it)) {
+        return it->copy == EBB_COPY_NONE && unmapped;
+    }
+    if (ebb_chunk_is_resident(it)) {
+        return (current || it->copy == EBB_COPY_EXPOSED) && unmapped;
+    }
+    if (it->block->stranded) {
+        return it->state == EBB_ABSENT &&
+               (it->copy == EBB_COPY_UNCHECKED || it->copy == EBB_COPY_DAMAGED);
+    }
+    if (it->mapping == EBB_MAPPED_SHARED) {
+        return it->state == EBB_ABSENT &&
+               (it->copy == EBB_COPY_EMPTY || it->copy == EBB_COPY_UNCHECKED);
+    }
+    return current || it->copy == EBB_COPY_DAMAGED;
+}
+
+/* Holds every chunk against the invariants in block.h, and passes an operation's status on. */
+static ebb_status checked(ebb_status status) {
+    EBB_EACH_BLOCK (each, &store) {
+        EBB_EACH_CHUNK (it, each) {
+            assert_true(is_legal(it));
+            assert_true((it->ticket != 0) ==
+                        (it->state == EBB_WRITING || it->state == EBB_FETCHING));
+            assert_true(!it->trap.set || ebb_chunk_is_resident(it));
+            assert_true(it->copy == EBB_COPY_NONE || it->extent || each->stranded);
+            assert_true(it->copy != EBB_COPY_SUMMED || ebb_block_is_live(each));
+            assert_true(!it->kept_file || (it->mapping == EBB_MAPPED_SHARED && each->stranded));
+        }
+    }
+    return status;
+}
+
 static int open_with_a_parameter(void **state) {
     (void)state;
     store = (ebb_store){0};
     kernel_cannot_move = false;
     assert_ok(ebb_store_open(&store, scratch_disk(), CHUNK_BYTES));
     store.pages.limit_bytes = EBB_GIB;
-    assert_ok(ebb_store_create(&store, 2 * CHUNK_BYTES + 5000, EBB_BORN_RESIDENT, &block));
+    assert_ok(checked(ebb_store_create(&store, 2 * CHUNK_BYTES + 5000, EBB_BORN_RESIDENT, &block)));
     block->role = EBB_ROLE_PARAMETER;
     ebb_store_make_movable(&store, block);
     chunk = &block->chunks[1];
@@ -49,7 +85,7 @@ static int open_with_a_parameter(void **state) {
 
 static int close_store(void **state) {
     (void)state;
-    (void)ebb_store_close(&store, SIZE_MAX);
+    (void)checked(ebb_store_close(&store, SIZE_MAX));
     ebb_store_destroy(&store, block);
     ebb_map_free(&store.by_address);
     assert_int_equal(store.pages.held_bytes + store.private_count, 0);
@@ -58,15 +94,15 @@ static int close_store(void **state) {
 }
 
 static void evict(void) {
-    assert_ok(ebb_store_start_write(&store, chunk));
-    assert_ok(ebb_store_finish_write(&store, chunk));
-    assert_ok(ebb_store_release(&store, chunk));
+    assert_ok(checked(ebb_store_start_write(&store, chunk)));
+    assert_ok(checked(ebb_store_finish_write(&store, chunk)));
+    assert_ok(checked(ebb_store_release(&store, chunk)));
     assert_int_equal(chunk->state, EBB_ABSENT);
 }
 
 static ebb_status fetch(void) {
-    assert_ok(ebb_store_start_fetch(&store, chunk));
-    return ebb_store_finish_fetch(&store, chunk);
+    assert_ok(checked(ebb_store_start_fetch(&store, chunk)));
+    return checked(ebb_store_finish_fetch(&store, chunk));
 }
 
 static void hide_page_tables(void) {
@@ -76,7 +112,7 @@ static void hide_page_tables(void) {
 
 static void be_born_on_disk(void) {
     ebb_store_destroy(&store, block);
-    assert_ok(ebb_store_create(&store, 2 * CHUNK_BYTES, EBB_BORN_ON_DISK, &block));
+    assert_ok(checked(ebb_store_create(&store, 2 * CHUNK_BYTES, EBB_BORN_ON_DISK, &block)));
     chunk = &block->chunks[1];
     fill_pattern(chunk->address, CHUNK_BYTES, 1);
 }
@@ -97,7 +133,7 @@ static void one_chunk_leaves_and_returns_to_its_address(void **state) {
     assert_int_equal(ebb_store_stray_pages(&store, chunk).own_bytes, 0);
     assert_ok(fetch());
     assert_true(has_pattern(chunk->address, CHUNK_BYTES, 1));
-    assert_true(chunk->clean);
+    assert_true(ebb_chunk_is_clean(chunk));
 }
 
 static void padding_to_a_huge_page_is_not_transferred(void **state) {
@@ -105,7 +141,7 @@ static void padding_to_a_huge_page_is_not_transferred(void **state) {
     const size_t size_bytes = 11 * EBB_MIB;
     assert_int_equal(ebb_store_padded_bytes(&store, 3 * EBB_MIB), 3 * EBB_MIB);
     ebb_store_destroy(&store, block);
-    assert_ok(ebb_store_create(&store, size_bytes, EBB_BORN_RESIDENT, &block));
+    assert_ok(checked(ebb_store_create(&store, size_bytes, EBB_BORN_RESIDENT, &block)));
     assert_int_equal(block->size_bytes, 12 * EBB_MIB);
     block->role = EBB_ROLE_GRADIENT;
     ebb_store_make_movable(&store, block);
@@ -121,25 +157,58 @@ static void padding_to_a_huge_page_is_not_transferred(void **state) {
 static void a_write_before_the_release_keeps_the_chunk(void **state) {
     (void)state;
     for (int settled = 0; settled < 2; settled++) {
-        assert_ok(ebb_store_start_write(&store, chunk));
-        assert_ok(ebb_store_finish_write(&store, chunk));
+        assert_ok(checked(ebb_store_start_write(&store, chunk)));
+        assert_ok(checked(ebb_store_finish_write(&store, chunk)));
         if (settled) {
             ebb_os_trap_clear_all();
         }
         chunk->address[12345] ^= 1;
-        assert_ok(ebb_store_release(&store, chunk));
+        assert_ok(checked(ebb_store_release(&store, chunk)));
         assert_int_equal(chunk->state, EBB_RESIDENT);
-        assert_false(chunk->clean);
+        assert_true(ebb_chunk_is_dirty(chunk));
     }
 }
 
 static void a_change_that_is_undone_spoils_the_write(void **state) {
     (void)state;
-    assert_ok(ebb_store_start_write(&store, chunk));
+    assert_ok(checked(ebb_store_start_write(&store, chunk)));
     fill_pattern(chunk->address, CHUNK_BYTES, 2);
-    assert_ok(ebb_store_finish_write(&store, chunk));
+    assert_ok(checked(ebb_store_finish_write(&store, chunk)));
     fill_pattern(chunk->address, CHUNK_BYTES, 1);
-    assert_false(chunk->clean);
+    assert_true(ebb_chunk_is_dirty(chunk));
+}
+
+static void an_activation_that_changed_under_a_hold_stays(void **state) {
+    (void)state;
+    ebb_store_destroy(&store, block);
+    assert_ok(checked(ebb_store_create(&store, CHUNK_BYTES, EBB_BORN_RESIDENT, &block)));
+    block->role = EBB_ROLE_ACTIVATION;
+    chunk = block->chunks;
+    for (int change = 0; change < 2; change++) {
+        assert_ok(checked(ebb_store_start_write(&store, chunk)));
+        ebb_chunk_note_held(chunk);
+        ebb_chunk_note_summed(chunk);
+        assert_ok(checked(ebb_store_finish_write(&store, chunk)));
+        chunk->address[12345] = (char)change;
+        assert_ok(checked(ebb_store_release(&store, chunk)));
+        assert_int_equal(chunk->state, change ? EBB_RESIDENT : EBB_ABSENT);
+        assert_ok(checked(ebb_store_fetch_now(&store, chunk, 1)));
+    }
+}
+
+static void sums_hold_until_the_chunk_changes(void **state) {
+    (void)state;
+    assert_ok(checked(ebb_store_start_write(&store, chunk)));
+    ebb_chunk_note_summed(chunk);
+    assert_ok(checked(ebb_store_finish_write(&store, chunk)));
+    ebb_chunk_note_held(chunk);
+    assert_ok(checked(ebb_store_release(&store, chunk)));
+    assert_ok(fetch());
+    assert_int_equal(chunk->copy, EBB_COPY_SUMMED);
+    assert_ok(checked(ebb_store_release(&store, chunk)));
+    chunk->address[12345] ^= 1;
+    assert_ok(fetch());
+    assert_int_equal(chunk->copy, EBB_COPY_NONE);
 }
 
 static void shedding_drops_what_was_read_and_not_what_was_written(void **state) {
@@ -147,10 +216,10 @@ static void shedding_drops_what_was_read_and_not_what_was_written(void **state) 
     evict();
     assert_true(has_pattern(chunk->address, CHUNK_BYTES, 1));
     assert_true(ebb_store_matches_disk(&store, chunk));
-    assert_ok(ebb_store_shed(&store, chunk));
+    assert_ok(checked(ebb_store_shed(&store, chunk)));
     assert_int_equal(ebb_store_stray_pages(&store, chunk).file_bytes, 0);
     fill_pattern(chunk->address, CHUNK_BYTES, 2);
-    assert_ok(ebb_store_shed(&store, chunk));
+    assert_ok(checked(ebb_store_shed(&store, chunk)));
     assert_true(has_pattern(chunk->address, CHUNK_BYTES, 2));
 }
 
@@ -165,7 +234,7 @@ static void a_write_while_absent_is_kept_whatever_the_kernel_offers(void **state
         fill_pattern(chunk->address, CHUNK_BYTES, 2 + way);
         ebb_os_memory_page_out(chunk->address, CHUNK_BYTES);
         assert_ok(fetch());
-        assert_false(chunk->clean);
+        assert_true(ebb_chunk_is_dirty(chunk));
         assert_true(has_pattern(chunk->address, CHUNK_BYTES, 2 + way));
     }
 }
@@ -173,14 +242,14 @@ static void a_write_while_absent_is_kept_whatever_the_kernel_offers(void **state
 static void a_write_after_the_read_is_kept(void **state) {
     (void)state;
     evict();
-    assert_ok(ebb_store_start_fetch(&store, chunk));
+    assert_ok(checked(ebb_store_start_fetch(&store, chunk)));
     ebb_store_dispatch(&store);
     for (int waited_ms = 0; !ebb_queue_done(store.queue, chunk->ticket); waited_ms++) {
         assert_in_range(waited_ms, 0, 60000);
         usleep(1000);
     }
     fill_pattern(chunk->address, CHUNK_BYTES, 3);
-    assert_ok(ebb_store_finish_fetch(&store, chunk));
+    assert_ok(checked(ebb_store_finish_fetch(&store, chunk)));
     assert_true(has_pattern(chunk->address, CHUNK_BYTES, 3));
 }
 
@@ -221,11 +290,11 @@ static void other_threads_lose_no_write_and_see_no_zeros(void **state) {
     assert_int_equal(pthread_create(&reader, NULL, read_on, chunk->address + EBB_MIB), 0);
     ebb_status status = EBB_OK;
     for (int round = 0; round < 300 && status == EBB_OK; round++) {
-        status = ebb_store_start_write(&store, chunk);
-        status = status == EBB_OK ? ebb_store_finish_write(&store, chunk) : status;
-        status = status == EBB_OK ? ebb_store_release(&store, chunk) : status;
+        status = checked(ebb_store_start_write(&store, chunk));
+        status = status == EBB_OK ? checked(ebb_store_finish_write(&store, chunk)) : status;
+        status = status == EBB_OK ? checked(ebb_store_release(&store, chunk)) : status;
         if (status == EBB_OK && chunk->state == EBB_ABSENT) {
-            status = ebb_store_shed(&store, chunk);
+            status = checked(ebb_store_shed(&store, chunk));
             status = status == EBB_OK ? fetch() : status;
         }
     }
@@ -246,7 +315,7 @@ static void damage_is_an_error_each_time_whatever_has_touched_it(void **state) {
     assert_fails(fetch(), EBB_CORRUPT, "a parameter was damaged on disk");
     chunk->address[EBB_MIB] = 1;
     assert_fails(fetch(), EBB_CORRUPT, "checksum");
-    assert_fails(ebb_store_close(&store, SIZE_MAX), EBB_CORRUPT, "checksum");
+    assert_fails(checked(ebb_store_close(&store, SIZE_MAX)), EBB_CORRUPT, "checksum");
     assert_true(block->stranded);
     assert_ok(ebb_store_open(&store, scratch_disk(), CHUNK_BYTES));
 }
@@ -255,8 +324,8 @@ static void what_is_born_on_disk_is_checked_once_it_is_sealed(void **state) {
     (void)state;
     be_born_on_disk();
     assert_int_equal(ebb_store_stray_pages(&store, chunk).own_bytes, 0);
-    assert_ok(ebb_store_seal(&store, chunk));
-    assert_ok(ebb_store_drop_cache(&store));
+    assert_ok(checked(ebb_store_seal(&store, chunk)));
+    assert_ok(checked(ebb_store_drop_cache(&store)));
     assert_true(has_pattern(chunk->address, CHUNK_BYTES, 1));
     damage_disk_copy();
     assert_fails(fetch(), EBB_CORRUPT, "checksum");
@@ -266,7 +335,7 @@ static void what_is_born_on_disk_is_checked_once_it_is_sealed(void **state) {
 static void assert_that_a_fork_is_a_snapshot(uint64_t seed) {
     int go[2];
     assert_int_equal(pipe(go), 0);
-    assert_ok(ebb_store_before_fork(&store));
+    assert_ok(checked(ebb_store_before_fork(&store)));
     pid_t child = fork();
     if (child == 0) {
         char signal = 0;
@@ -294,7 +363,7 @@ static void a_fork_is_a_snapshot_of_what_was_born_on_disk(void **state) {
 static void a_stranded_chunk_takes_no_memory_until_a_fork(void **state) {
     (void)state;
     evict();
-    assert_ok(ebb_store_close(&store, 0));
+    assert_ok(checked(ebb_store_close(&store, 0)));
     fill_pattern(chunk->address, CHUNK_BYTES, 2);
     assert_ok(ebb_os_process_open(&store.process));
     assert_int_equal(ebb_store_stray_pages(&store, chunk).own_bytes, 0);
@@ -307,7 +376,7 @@ static void stranding_keeps_what_was_written(void **state) {
     (void)state;
     evict();
     fill_pattern(chunk->address, CHUNK_BYTES, 2);
-    assert_ok(ebb_store_close(&store, 0));
+    assert_ok(checked(ebb_store_close(&store, 0)));
     assert_true(has_pattern(chunk->address, CHUNK_BYTES, 2));
     assert_ok(ebb_store_open(&store, scratch_disk(), CHUNK_BYTES));
 }
@@ -315,7 +384,7 @@ static void stranding_keeps_what_was_written(void **state) {
 static void a_full_disk_leaves_the_chunk_resident(void **state) {
     (void)state;
     disk_is_full = true;
-    assert_fails(ebb_store_start_write(&store, chunk), EBB_DISK_FULL, "full");
+    assert_fails(checked(ebb_store_start_write(&store, chunk)), EBB_DISK_FULL, "full");
     disk_is_full = false;
     assert_int_equal(chunk->state, EBB_RESIDENT);
     evict();
@@ -327,7 +396,7 @@ static void a_child_keeps_what_it_saw_until_it_ends(void **state) {
     int go[2];
     assert_int_equal(pipe(go), 0);
     evict();
-    assert_ok(ebb_store_before_fork(&store));
+    assert_ok(checked(ebb_store_before_fork(&store)));
     pid_t child = fork();
     if (child == 0) {
         char signal = 0;
@@ -372,6 +441,8 @@ int main(void) {
         STORE_TEST(padding_to_a_huge_page_is_not_transferred),
         STORE_TEST(a_write_before_the_release_keeps_the_chunk),
         STORE_TEST(a_change_that_is_undone_spoils_the_write),
+        STORE_TEST(an_activation_that_changed_under_a_hold_stays),
+        STORE_TEST(sums_hold_until_the_chunk_changes),
         STORE_TEST(shedding_drops_what_was_read_and_not_what_was_written),
         STORE_TEST(a_write_while_absent_is_kept_whatever_the_kernel_offers),
         STORE_TEST(a_write_after_the_read_is_kept),

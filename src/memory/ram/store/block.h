@@ -1,5 +1,5 @@
-/* A block is the memory of one tensor storage. Its address never changes; where its bytes are is
- * kept for each chunk. */
+/* A block is the memory of one tensor storage, and its address never changes. A chunk is the part
+ * of it that moves as a whole. A chunk's copy is its bytes in an extent of swap space. */
 #ifndef EBB_STORE_BLOCK_H
 #define EBB_STORE_BLOCK_H
 
@@ -24,36 +24,57 @@ typedef enum ebb_chunk_state {
     EBB_FETCHING /* absent, and on its way into `landing` */
 } ebb_chunk_state;
 
+/* What is known of a chunk's copy. A current one matches `checksum`, and so did the chunk when it
+ * was last seen. While the chunk is WRITING, this describes the copy that the write will leave. */
+typedef enum ebb_copy {
+    EBB_COPY_NONE, /* or an outdated one */
+    EBB_COPY_CURRENT,
+    EBB_COPY_SUMMED,    /* current, and the block's `tile_sums` describe it */
+    EBB_COPY_EXPOSED,   /* current, unless it was changed under a hold since */
+    EBB_COPY_EMPTY,     /* born on disk, and nobody has been seen to fill it */
+    EBB_COPY_UNCHECKED, /* without a checksum: born on disk and filled, or stranded */
+    EBB_COPY_DAMAGED    /* it failed its last check */
+} ebb_copy;
+
 /* What the address of a chunk on disk shows. */
 typedef enum ebb_mapping {
     EBB_UNMAPPED,         /* nothing of use: an activation */
-    EBB_MAPPED_PRIVATELY, /* the disk copy, under the pages that have been written since */
-    EBB_MAPPED_SHARED     /* the disk copy itself, with no checksum: born on disk, or stranded */
+    EBB_MAPPED_PRIVATELY, /* the copy, under the pages that have been written since */
+    EBB_MAPPED_SHARED     /* the copy itself: born on disk, or stranded */
 } ebb_mapping;
 
 typedef struct ebb_block ebb_block;
 typedef struct ebb_kept_file ebb_kept_file;
 
-/*   mapping != UNMAPPED  =>  ABSENT or FETCHING
- *   mapping == SHARED    =>  ABSENT, and no forked child maps the extent
- *   trap.set             =>  WRITING or RESIDENT, and it still matches `checksum`
- *   clean                =>  the disk copy matches `checksum`, and so did the chunk when last seen
- *   damaged              =>  ABSENT or FETCHING
+/* The legal combinations:
  *
- * Unless it is mapped shared, the disk copy changes only by ebb_store_start_write(). */
+ *   state      copy                             mapping
+ *   BLANK      NONE                             UNMAPPED
+ *   RESIDENT   NONE, CURRENT, SUMMED, EXPOSED   UNMAPPED
+ *   WRITING    CURRENT, SUMMED, EXPOSED         UNMAPPED
+ *   FETCHING   CURRENT, SUMMED, DAMAGED         UNMAPPED, PRIVATELY
+ *   ABSENT     CURRENT, SUMMED, DAMAGED         UNMAPPED, PRIVATELY
+ *   ABSENT     EMPTY, UNCHECKED                 SHARED
+ *   ABSENT     UNCHECKED, DAMAGED               any, if the block is stranded
+ *
+ *   ticket != 0        <=>  WRITING or FETCHING
+ *   trap.set            =>  WRITING or RESIDENT, and the chunk still matches `checksum`
+ *   copy != NONE        =>  extent != NULL, unless the block is stranded
+ *   copy == SUMMED      =>  the block is live
+ *   kept_file != NULL   =>  mapping == SHARED, and the block is stranded
+ *   mapping == SHARED   =>  no forked child maps the extent
+ *
+ * Unless it is mapped shared, the copy changes only by ebb_store_start_write(). */
 typedef struct ebb_chunk {
     ebb_block *block;
     char *address;
     size_t size_bytes;
     ebb_chunk_state state;
+    ebb_copy copy;
     ebb_mapping mapping;
-    bool clean;
-    bool exposed; /* an activation has been held since its checksum was taken */
-    bool damaged; /* the disk copy failed its last check */
-    bool summed;  /* the block's `tile_sums` describe the disk copy */
     uint32_t checksum;
     ebb_trap trap;
-    ebb_extent *extent;       /* where the disk copy is */
+    ebb_extent *extent;       /* where the copy is */
     ebb_kept_file *kept_file; /* or, for a stranded chunk that is mapped shared, these two */
     uint64_t kept_offset;
     ebb_ticket ticket;
@@ -68,7 +89,6 @@ typedef struct ebb_chunk {
     bool called;      /* its fetch was asked for ahead of its use */
     ebb_placement placement;
     size_t open_use;    /* 1 + the index of the use being recorded */
-    bool filled;        /* it has been touched while mapped shared */
     size_t stray_bytes; /* written while on disk, as the sweeper last saw it */
     uint64_t stray_ns;  /* when it saw that grow */
 } ebb_chunk;
@@ -110,6 +130,19 @@ static inline bool ebb_chunk_is_resident(const ebb_chunk *chunk) {
 
 static inline bool ebb_chunk_is_on_disk(const ebb_chunk *chunk) {
     return chunk->state == EBB_ABSENT || chunk->state == EBB_FETCHING;
+}
+
+static inline bool ebb_chunk_is_damaged(const ebb_chunk *chunk) {
+    return chunk->copy == EBB_COPY_DAMAGED;
+}
+
+/* It can leave without being written. */
+static inline bool ebb_chunk_is_clean(const ebb_chunk *chunk) {
+    return chunk->state == EBB_RESIDENT && chunk->copy != EBB_COPY_NONE;
+}
+
+static inline bool ebb_chunk_is_dirty(const ebb_chunk *chunk) {
+    return chunk->state == EBB_RESIDENT && chunk->copy == EBB_COPY_NONE;
 }
 
 static inline size_t ebb_chunk_offset(const ebb_chunk *chunk) {

@@ -17,17 +17,6 @@ size_t ebb_store_padded_bytes(const ebb_store *store, size_t size_bytes) {
                                                      : with_tail_in_class(store, size_bytes);
 }
 
-static ebb_status give_memory(ebb_store *store, ebb_chunk *chunk, ebb_birth birth) {
-    if (birth == EBB_BORN_ON_DISK) {
-        return ebb_store_map_to_disk(store, chunk);
-    }
-    if (birth == EBB_BORN_RESIDENT) {
-        EBB_TRY(ebb_pages_fill(&store->pages, chunk->address, chunk->size_bytes));
-        chunk->state = EBB_RESIDENT;
-    }
-    return EBB_OK;
-}
-
 ebb_status ebb_store_create(ebb_store *store, size_t size_bytes, ebb_birth birth,
                             ebb_block **block) {
     if (size_bytes == 0 || size_bytes > EBB_LARGEST_BLOCK_BYTES) {
@@ -68,7 +57,7 @@ ebb_status ebb_store_create(ebb_store *store, size_t size_bytes, ebb_birth birth
                                       .size_bytes = ebb_min(made->chunk_bytes, size_bytes - offset),
                                       .state = has_pages ? EBB_RESIDENT : EBB_BLANK};
         if (status == EBB_OK && !has_pages) {
-            status = give_memory(store, &made->chunks[i], birth);
+            status = ebb_store_give_memory(store, &made->chunks[i], birth);
         }
     }
     if (status != EBB_OK) {
@@ -89,22 +78,6 @@ void ebb_store_make_movable(ebb_store *store, ebb_block *block) {
     EBB_EACH_CHUNK (chunk, block) {
         ebb_store_count(store, chunk, +1);
     }
-}
-
-ebb_status ebb_store_blank(ebb_store *store, ebb_chunk *chunk) {
-    ebb_store_abort_transfer(store, chunk);
-    ebb_os_trap_clear(&chunk->trap);
-    EBB_TRY(ebb_os_memory_map_zeros(chunk->address, chunk->size_bytes));
-    if (chunk->state == EBB_RESIDENT) {
-        ebb_pages_forget(&store->pages, chunk->size_bytes);
-    }
-    store->cache_suspect |= chunk->mapping != EBB_UNMAPPED;
-    ebb_store_set_mapping(store, chunk, EBB_UNMAPPED);
-    ebb_store_drop_kept_file(store, chunk);
-    ebb_store_count(store, chunk, -1);
-    chunk->state = EBB_BLANK;
-    chunk->clean = chunk->damaged = chunk->summed = chunk->called = false;
-    return EBB_OK;
 }
 
 void ebb_store_drop_extents(ebb_store *store, ebb_block *block) {

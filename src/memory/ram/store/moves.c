@@ -100,11 +100,17 @@ ebb_status ebb_store_map_copy(ebb_store *store, ebb_chunk *chunk, ebb_mapping ma
     return EBB_OK;
 }
 
-/* Shared, because whoever fills a new block gives no hook, and may do it in one system call. */
-ebb_status ebb_store_map_to_disk(ebb_store *store, ebb_chunk *chunk) {
-    EBB_TRY(claim_extent(store, chunk));
-    EBB_TRY(ebb_store_map_copy(store, chunk, EBB_MAPPED_SHARED));
-    set_state(store, chunk, EBB_ABSENT);
+ebb_status ebb_store_give_memory(ebb_store *store, ebb_chunk *chunk, ebb_birth birth) {
+    if (birth == EBB_BORN_RESIDENT) {
+        EBB_TRY(ebb_pages_fill(&store->pages, chunk->address, chunk->size_bytes));
+        set_state(store, chunk, EBB_RESIDENT);
+    } else if (birth == EBB_BORN_ON_DISK) {
+        EBB_TRY(claim_extent(store, chunk));
+        /* Shared, because whoever fills it gives no hook, and may do it in one system call. */
+        EBB_TRY(ebb_store_map_copy(store, chunk, EBB_MAPPED_SHARED));
+        chunk->copy = EBB_COPY_EMPTY;
+        set_state(store, chunk, EBB_ABSENT);
+    }
     return EBB_OK;
 }
 
@@ -115,12 +121,62 @@ ebb_status ebb_store_seal(ebb_store *store, ebb_chunk *chunk) {
     ebb_status status = ebb_store_map_copy(store, chunk, EBB_MAPPED_PRIVATELY);
     ebb_os_trap_thaw(&chunk->trap, status == EBB_OK);
     store->cache_suspect = true;
-    return status;
+    EBB_TRY(status);
+    chunk->copy = EBB_COPY_CURRENT;
+    return EBB_OK;
 }
 
 void ebb_store_populate(ebb_store *store, ebb_chunk *chunk) {
     ebb_pages_populate(&store->pages, chunk->address, chunk->size_bytes);
     set_state(store, chunk, EBB_RESIDENT);
+}
+
+void ebb_chunk_note_held(ebb_chunk *chunk) {
+    if (chunk->copy == EBB_COPY_CURRENT && ebb_chunk_is_resident(chunk)) {
+        chunk->copy = EBB_COPY_EXPOSED;
+    }
+}
+
+void ebb_chunk_note_changed(ebb_chunk *chunk) {
+    chunk->copy = EBB_COPY_NONE;
+}
+
+void ebb_chunk_note_summed(ebb_chunk *chunk) {
+    if (ebb_block_is_live(chunk->block)) {
+        chunk->copy = EBB_COPY_SUMMED;
+    }
+}
+
+void ebb_chunk_note_filled(ebb_chunk *chunk) {
+    chunk->copy = EBB_COPY_UNCHECKED;
+}
+
+void ebb_chunk_note_unreadable(ebb_chunk *chunk) {
+    chunk->copy = EBB_COPY_DAMAGED;
+}
+
+void ebb_chunk_detach(ebb_chunk *chunk) {
+    ebb_os_trap_clear(&chunk->trap);
+    if (chunk->state != EBB_ABSENT) {
+        chunk->copy = EBB_COPY_NONE;
+    } else if (!ebb_chunk_is_damaged(chunk)) {
+        chunk->copy = EBB_COPY_UNCHECKED;
+    }
+}
+
+/* For a chunk that has just been found to match its checksum. */
+static void become_resident(ebb_store *store, ebb_chunk *chunk, ebb_chunk_state state) {
+    set_state(store, chunk, state);
+    if (chunk->pins > 0) {
+        ebb_chunk_note_held(chunk);
+    }
+}
+
+static void become_absent(ebb_store *store, ebb_chunk *chunk) {
+    set_state(store, chunk, EBB_ABSENT);
+    if (chunk->copy == EBB_COPY_EXPOSED) {
+        chunk->copy = EBB_COPY_CURRENT;
+    }
 }
 
 /* Nobody but its holder can reach an activation. */
@@ -134,25 +190,25 @@ static ebb_status set_trap(ebb_chunk *chunk) {
 
 static void spoil(ebb_store *store, ebb_chunk *chunk) {
     ebb_os_trap_clear(&chunk->trap);
-    chunk->clean = false;
+    chunk->copy = EBB_COPY_NONE;
     store->spoiled_bytes += chunk->size_bytes;
 }
 
 /* Without the trap, a chunk that is changed during its write and changed back afterwards would
- * match its checksum while its disk copy does not. */
+ * match its checksum while its copy does not. */
 static ebb_status start_write(ebb_store *store, ebb_chunk *chunk) {
     EBB_TRY(claim_extent(store, chunk));
     EBB_TRY(is_reachable(chunk) ? set_trap(chunk) : EBB_OK);
     chunk->checksum = checksum(chunk, chunk->address);
-    chunk->exposed = chunk->pins > 0;
-    chunk->clean = chunk->summed = false;
+    chunk->copy = EBB_COPY_NONE;
     ebb_status status = submit(store, chunk, EBB_WRITE, chunk->address);
     if (status != EBB_OK) {
         ebb_os_trap_clear(&chunk->trap);
         return status;
     }
     ebb_list_append(&store->writes, &chunk->write_link);
-    set_state(store, chunk, EBB_WRITING);
+    chunk->copy = EBB_COPY_CURRENT;
+    become_resident(store, chunk, EBB_WRITING);
     return EBB_OK;
 }
 
@@ -165,7 +221,6 @@ ebb_status ebb_store_finish_write(ebb_store *store, ebb_chunk *chunk) {
     uint64_t start_ns = ebb_os_now_ns();
     ebb_status status = await(store, chunk);
     ebb_list_remove(&store->writes, &chunk->write_link);
-    chunk->clean = true;
     if (status != EBB_OK || (is_reachable(chunk) && !chunk->trap.set)) {
         spoil(store, chunk);
     }
@@ -174,7 +229,7 @@ ebb_status ebb_store_finish_write(ebb_store *store, ebb_chunk *chunk) {
 }
 
 static void release_activation(ebb_store *store, ebb_chunk *chunk) {
-    if (chunk->exposed && checksum(chunk, chunk->address) != chunk->checksum) {
+    if (chunk->copy == EBB_COPY_EXPOSED && checksum(chunk, chunk->address) != chunk->checksum) {
         spoil(store, chunk);
         return;
     }
@@ -185,7 +240,7 @@ static void release_activation(ebb_store *store, ebb_chunk *chunk) {
         ebb_os_memory_drop(chunk->address, chunk->size_bytes);
         ebb_pages_forget(&store->pages, chunk->size_bytes);
     }
-    set_state(store, chunk, EBB_ABSENT);
+    become_absent(store, chunk);
 }
 
 /* Its pages go back to the system: lifting them first would leave zeros for others to read. */
@@ -204,16 +259,16 @@ static ebb_status release_in_place(ebb_store *store, ebb_chunk *chunk) {
     ebb_os_trap_thaw(&chunk->trap, status == EBB_OK);
     EBB_TRY(status);
     ebb_pages_forget(&store->pages, chunk->size_bytes);
-    set_state(store, chunk, EBB_ABSENT);
+    become_absent(store, chunk);
     return EBB_OK;
 }
 
 ebb_status ebb_store_release(ebb_store *store, ebb_chunk *chunk) {
     uint64_t start_ns = ebb_os_now_ns();
     ebb_status status = EBB_OK;
-    if (chunk->clean && is_reachable(chunk)) {
+    if (ebb_chunk_is_clean(chunk) && is_reachable(chunk)) {
         status = release_in_place(store, chunk);
-    } else if (chunk->clean) {
+    } else if (ebb_chunk_is_clean(chunk)) {
         release_activation(store, chunk);
     }
     return timed(store, start_ns, status);
@@ -242,8 +297,10 @@ ebb_status ebb_store_start_fetch(ebb_store *store, ebb_chunk *chunk) {
 /* Puts the landing in place of the mapping, with the pages that were written there. */
 static ebb_status replace_mapping(ebb_store *store, ebb_chunk *chunk) {
     EBB_TRY(ebb_chunk_freeze(chunk));
-    chunk->clean = !ebb_os_process_copy_own_pages(&store->process, chunk->address, chunk->landing,
-                                                  stored_bytes(chunk), &store->cache_suspect);
+    if (ebb_os_process_copy_own_pages(&store->process, chunk->address, chunk->landing,
+                                      stored_bytes(chunk), &store->cache_suspect)) {
+        chunk->copy = EBB_COPY_NONE;
+    }
     bool moved = ebb_os_memory_move(chunk->landing, chunk->address, chunk->size_bytes, false);
     ebb_os_trap_thaw(&chunk->trap, moved);
     if (!moved) {
@@ -258,20 +315,21 @@ static ebb_status replace_mapping(ebb_store *store, ebb_chunk *chunk) {
 
 static ebb_status land(ebb_store *store, ebb_chunk *chunk) {
     EBB_TRY(await(store, chunk));
-    chunk->damaged = checksum(chunk, chunk->landing) != chunk->checksum;
-    if (chunk->damaged) {
+    if (checksum(chunk, chunk->landing) != chunk->checksum) {
+        chunk->copy = EBB_COPY_DAMAGED;
         return ebb_fail(EBB_CORRUPT,
                         "%s was damaged on disk: %zu bytes at offset %llu of the swap space do "
                         "not match their checksum",
                         role_words[chunk->block->role], stored_bytes(chunk),
                         (unsigned long long)ebb_chunk_disk_offset(chunk));
     }
-    chunk->clean = true;
+    if (ebb_chunk_is_damaged(chunk)) {
+        chunk->copy = EBB_COPY_CURRENT; /* the fault was in the earlier read */
+    }
     EBB_TRY(chunk->mapping == EBB_UNMAPPED
                 ? ebb_pages_place(chunk->landing, chunk->address, chunk->size_bytes)
                 : replace_mapping(store, chunk));
-    chunk->exposed = chunk->pins > 0;
-    set_state(store, chunk, EBB_RESIDENT);
+    become_resident(store, chunk, EBB_RESIDENT);
     return EBB_OK;
 }
 
@@ -297,4 +355,20 @@ void ebb_store_abort_transfer(ebb_store *store, ebb_chunk *chunk) {
         (void)timed(store, start_ns, await(store, chunk));
         give_up_fetch(store, chunk);
     }
+}
+
+ebb_status ebb_store_blank(ebb_store *store, ebb_chunk *chunk) {
+    ebb_store_abort_transfer(store, chunk);
+    ebb_os_trap_clear(&chunk->trap);
+    EBB_TRY(ebb_os_memory_map_zeros(chunk->address, chunk->size_bytes));
+    if (chunk->state == EBB_RESIDENT) {
+        ebb_pages_forget(&store->pages, chunk->size_bytes);
+    }
+    store->cache_suspect |= chunk->mapping != EBB_UNMAPPED;
+    ebb_store_set_mapping(store, chunk, EBB_UNMAPPED);
+    ebb_store_drop_kept_file(store, chunk);
+    set_state(store, chunk, EBB_BLANK);
+    chunk->copy = EBB_COPY_NONE;
+    chunk->called = false;
+    return EBB_OK;
 }

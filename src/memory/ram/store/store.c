@@ -45,8 +45,7 @@ static void detach(ebb_store *store) {
     EBB_EACH_BLOCK (block, store) {
         EBB_EACH_CHUNK (chunk, block) {
             block->stranded |= chunk->state == EBB_ABSENT;
-            chunk->clean = false;
-            ebb_os_trap_clear(&chunk->trap);
+            ebb_chunk_detach(chunk);
         }
         ebb_store_drop_extents(store, block);
         block->movable = false;
@@ -64,7 +63,9 @@ static ebb_status bring_back(ebb_store *store, ebb_block *block) {
     /* Its mapping would not read any better, and nothing will check it again. */
     bool unreadable = status != EBB_OK && status != EBB_NO_MEMORY;
     EBB_EACH_CHUNK (chunk, block) {
-        chunk->damaged |= unreadable && chunk->state == EBB_ABSENT;
+        if (unreadable && chunk->state == EBB_ABSENT) {
+            ebb_chunk_note_unreadable(chunk);
+        }
     }
     return status;
 }
@@ -72,7 +73,7 @@ static ebb_status bring_back(ebb_store *store, ebb_block *block) {
 static ebb_status leave_mapped(ebb_store *store, ebb_block *block) {
     ebb_error error = {0};
     EBB_EACH_CHUNK (chunk, block) {
-        if (chunk->damaged) {
+        if (ebb_chunk_is_damaged(chunk)) {
             ebb_error_keep(
                 &error, ebb_fail(EBB_CORRUPT, "a tensor was damaged on disk, and is still in use"));
         } else if (chunk->state == EBB_ABSENT) {

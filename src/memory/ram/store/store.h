@@ -86,9 +86,6 @@ ebb_block *ebb_store_find(const ebb_store *store, const void *address);
 /* Starts counting a block under its role. */
 void ebb_store_make_movable(ebb_store *store, ebb_block *block);
 
-/* Gives up a chunk's contents, wherever they are: it becomes BLANK, and is damaged no more. */
-ebb_status ebb_store_blank(ebb_store *store, ebb_chunk *chunk);
-
 /* No transfer may be under way. */
 void ebb_store_destroy(ebb_store *store, ebb_block *block);
 
@@ -120,8 +117,11 @@ ebb_status ebb_store_finish_fetch(ebb_store *store, ebb_chunk *chunk);
 /* BLANK to RESIDENT. */
 void ebb_store_populate(ebb_store *store, ebb_chunk *chunk);
 
-/* BLANK to ABSENT, with undefined contents. */
-ebb_status ebb_store_map_to_disk(ebb_store *store, ebb_chunk *chunk);
+/* BLANK to the state that `birth` names. */
+ebb_status ebb_store_give_memory(ebb_store *store, ebb_chunk *chunk, ebb_birth birth);
+
+/* Gives up a chunk's contents, wherever they are: it becomes BLANK, and is damaged no more. */
+ebb_status ebb_store_blank(ebb_store *store, ebb_chunk *chunk);
 
 /* WRITING to RESIDENT or FETCHING to ABSENT, whatever the transfer's outcome; else nothing. */
 void ebb_store_abort_transfer(ebb_store *store, ebb_chunk *chunk);
@@ -130,7 +130,17 @@ void ebb_store_abort_transfer(ebb_store *store, ebb_chunk *chunk);
  * the page cache before the disk is read. */
 ebb_status ebb_store_seal(ebb_store *store, ebb_chunk *chunk);
 
-/* Shows the disk copy at the chunk's address. */
+/* What others learn about a chunk's copy. */
+void ebb_chunk_note_held(ebb_chunk *chunk);
+void ebb_chunk_note_changed(ebb_chunk *chunk);    /* RESIDENT */
+void ebb_chunk_note_summed(ebb_chunk *chunk);     /* WRITING */
+void ebb_chunk_note_filled(ebb_chunk *chunk);     /* mapped shared */
+void ebb_chunk_note_unreadable(ebb_chunk *chunk); /* ABSENT */
+
+/* The swap space is about to go: a copy that the chunk still needs is never checked again. */
+void ebb_chunk_detach(ebb_chunk *chunk);
+
+/* Shows the copy at the chunk's address. */
 ebb_status ebb_store_map_copy(ebb_store *store, ebb_chunk *chunk, ebb_mapping mapping);
 
 /* Only notes what the address shows by now. */
