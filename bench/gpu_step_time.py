@@ -20,8 +20,8 @@ from dataclasses import dataclass
 import ebbtide
 import torch
 from ebbtide import _native
+from ebbtide._base.sizes import format_size, parse_size
 from ebbtide._device import cuda
-from ebbtide._sizes import format_size, parse_size
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 ALLOWANCE = 1.1

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ebbtide import _svg
+from ebbtide._trace import svg
 from results import Results, Spread, peak_mib, step_seconds
 from runs import Outcome
 from setups import CHECKPOINTING, PLAIN, ZERO3_FASTEST, ZERO3_SMALLEST
@@ -53,9 +53,9 @@ class Scale(NamedTuple):
 def draw(results: Results) -> str:
     title = "Step time against peak memory"
     lines = [
-        *_svg.opening(PANEL_WIDTH * len(results.training), HEIGHT, title),
-        _svg.text(LEFT, 24, title, style="title"),
-        _svg.text(
+        *svg.opening(PANEL_WIDTH * len(results.training), HEIGHT, title),
+        svg.text(LEFT, 24, title, style="title"),
+        svg.text(
             LEFT, 44, "Lower and further left is better. Bars span the rounds.", style="quiet"
         ),
     ]
@@ -81,7 +81,7 @@ def panel(model: str, setups: dict[str, list[Outcome]]) -> Iterator[str]:
         Mark(scale.x(gib), Spread(*map(scale.y, seconds)), *PEERS.get(name, ("", OUR_COLOUR)))
         for name, (gib, seconds) in costs.items()
     )
-    yield _svg.text(LEFT, TOP - 16, model)
+    yield svg.text(LEFT, TOP - 16, model)
     yield from axes(scale)
     if ours := [mark for mark in marks if mark.colour == OUR_COLOUR]:
         points = " ".join(f"{mark.x:.1f},{mark.y.median:.1f}" for mark in ours)
@@ -96,15 +96,15 @@ def panel(model: str, setups: dict[str, list[Outcome]]) -> Iterator[str]:
 
 
 def axes(scale: Scale) -> Iterator[str]:
-    for seconds in _svg.ticks(scale.full_seconds, 8):
+    for seconds in svg.ticks(scale.full_seconds, 8):
         y = scale.y(seconds)
-        yield _svg.line(LEFT - 4, y, RIGHT, y, "grid")
-        yield _svg.text(LEFT - 8, y, f"{seconds:g} s", anchor="end", style="quiet")
-    for gib in _svg.ticks(scale.full_gib, 8):
-        yield _svg.line(scale.x(gib), BOTTOM, scale.x(gib), BOTTOM + 5, "grid")
-        yield _svg.text(scale.x(gib), BOTTOM + 16, f"{gib:g}", anchor="middle", style="quiet")
+        yield svg.line(LEFT - 4, y, RIGHT, y, "grid")
+        yield svg.text(LEFT - 8, y, f"{seconds:g} s", anchor="end", style="quiet")
+    for gib in svg.ticks(scale.full_gib, 8):
+        yield svg.line(scale.x(gib), BOTTOM, scale.x(gib), BOTTOM + 5, "grid")
+        yield svg.text(scale.x(gib), BOTTOM + 16, f"{gib:g}", anchor="middle", style="quiet")
     caption = "peak memory above the imports, GiB"
-    yield _svg.text((LEFT + RIGHT) / 2, BOTTOM + 38, caption, anchor="middle", style="quiet")
+    yield svg.text((LEFT + RIGHT) / 2, BOTTOM + 38, caption, anchor="middle", style="quiet")
 
 
 def labels(marks: list[Mark]) -> Iterator[str]:
@@ -123,6 +123,4 @@ def labels(marks: list[Mark]) -> Iterator[str]:
         )
         box = min(boxes, key=lambda box: sum(map(box.overlap, taken)))
         taken.append(box)
-        yield _svg.text(
-            box.left + width / 2, box.top + LINE_HEIGHT / 2, mark.label, anchor="middle"
-        )
+        yield svg.text(box.left + width / 2, box.top + LINE_HEIGHT / 2, mark.label, anchor="middle")

@@ -24,7 +24,7 @@ PyObject *ebb_py_raise(ebb_status status) {
     }
     /* Paths in the message need not be UTF-8. */
     PyObject *message = PyUnicode_DecodeFSDefault(ebb_last_error());
-    PyObject *errors = message ? PyImport_ImportModule("ebbtide._errors") : NULL;
+    PyObject *errors = message ? PyImport_ImportModule("ebbtide._base.errors") : NULL;
     PyObject *type = errors ? PyObject_GetAttrString(errors, exception_name(status)) : NULL;
     if (type) {
         PyErr_SetObject(status == EBB_INVALID ? PyExc_ValueError : type, message);

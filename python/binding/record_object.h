@@ -1,4 +1,4 @@
-/* A step's record as plain Python data. ebbtide/_record.py describes the layout. */
+/* A step's record as plain Python data. ebbtide/_trace/trace.py describes the layout. */
 #ifndef EBB_RECORD_OBJECT_H
 #define EBB_RECORD_OBJECT_H
 

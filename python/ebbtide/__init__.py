@@ -1,16 +1,17 @@
 """Train models inside a memory budget that they do not fit."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 # First, so that the native module binds to PyTorch's OpenMP runtime and shares its threads.
 import torch  # noqa: F401
 
-from ._adamw import AdamW
+from ._base.errors import BudgetError, Error, StorageError
 from ._checkpoint import load, save
 from ._config import from_deepspeed, from_megatron
-from ._errors import BudgetError, Error, StorageError
-from ._policy import Policy
+from ._optim.adamw import AdamW
+from ._pager.policy import Policy
 from ._session import Session
 
 __all__ = [
@@ -26,6 +27,10 @@ __all__ = [
     "moe",
     "save",
 ]
+
+# A pickle names the module of each class. These are the names that older pickles hold.
+for _module in ("_base.errors", "_base.ranks", "_optim.adamw", "_pager.policy", "_trace.report"):
+    sys.modules[f"{__name__}._{_module.partition('.')[2]}"] = sys.modules[f"{__name__}.{_module}"]
 
 if TYPE_CHECKING:
     from . import hf as hf

@@ -11,21 +11,24 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self
 import torch
 from torch import nn
 
-from . import _allocator, _native, _paging, _parallel, _recovery
+from . import _native
+from ._base.errors import Error
+from ._base.folders import swap_folders
+from ._base.ranks import is_dtensor, local
+from ._base.sizes import check_count, parse_size
+from ._base.tensors import Activity, Role
+from ._cpu import allocator
+from ._cpu.memory import HostTier
 from ._device import DeviceTier
-from ._errors import Error
-from ._folders import swap_folders
-from ._host import HostTier
-from ._picture import write_picture
-from ._policy import PLANNED, Policy, Size, place
-from ._ranks import is_dtensor, local
-from ._recompute import Recomputer
-from ._report import Report
-from ._sizes import check_count, parse_size
-from ._tensors import Activity, Role
-from ._tier import Tier
-from ._trace_file import write_trace
-from ._tracker import Tracker
+from ._hooks import parallel
+from ._hooks.recompute import Recomputer
+from ._hooks.tracker import Tracker
+from ._pager import paging, recovery
+from ._pager.memory import Tier
+from ._pager.policy import PLANNED, Policy, Size, place
+from ._trace.file import write_trace
+from ._trace.picture import write_picture
+from ._trace.report import Report
 
 if TYPE_CHECKING:
     from torch.distributed.pipelining import PipelineStage
@@ -83,7 +86,7 @@ class Session:
             _count_or_default("io_threads", io_threads),
         )
         self._close_forgotten()
-        if not _paging.is_open():
+        if not paging.is_open():
             _native.close_session()  # if Ctrl-C cut an opening or a closing short
         if moe := sys.modules.get("ebbtide.moe"):
             moe.empty_cache()
@@ -95,7 +98,7 @@ class Session:
                 if device_memory is None
                 else DeviceTier(device_memory, margin_bytes=options[1], disk=options[2:])
             )
-            self._tracker = _paging.tracker = Tracker(self._tier)
+            self._tracker = paging.tracker = Tracker(self._tier)
         except BaseException:
             _native.close_session()
             raise
@@ -107,7 +110,7 @@ class Session:
     @staticmethod
     def _close_forgotten() -> None:
         latest = Session._latest
-        if latest and _paging.tracker is latest._tracker and not latest._in_with_block:
+        if latest and paging.tracker is latest._tracker and not latest._in_with_block:
             message = "Closing the session that was still open: attach again what you go on using."
             warnings.warn(message, RuntimeWarning, stacklevel=3)
             latest.close()
@@ -131,20 +134,20 @@ class Session:
         In a pipeline, `model` is this rank's stage, or the list of its stages.
         """
         self._check_open()
-        chunks, stages = _parallel.chunks_and_stages(model)
+        chunks, stages = parallel.chunks_and_stages(model)
         if not isinstance(optimizer, torch.optim.Optimizer | None):
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
         if not isinstance(policy, Policy | None):
             raise TypeError(f"policy must be an ebbtide.Policy, not {type(policy).__name__}")
         tier, tracker, whole = self._tier, self._tracker, nn.ModuleList(chunks)
         for chunk in chunks:
-            _parallel.check_supported(chunk)
+            parallel.check_supported(chunk)
             tier.check_model(chunk)
         tracker.finish_updates()
-        self._apply(policy and _parallel.for_pipeline(policy, len(chunks), stages), chunks)
+        self._apply(policy and parallel.for_pipeline(policy, len(chunks), stages), chunks)
         tracker.graphs.hook(whole.modules())
         for stage in stages:
-            tracker.hooks.callback(_parallel.follow_stage(tracker, stage))
+            tracker.hooks.callback(parallel.follow_stage(tracker, stage))
 
         tier.begin(Activity.IDLE, True)
         tier.adopt([*whole.parameters(), *whole.buffers()], Role.PARAMETER)
@@ -201,14 +204,14 @@ class Session:
 
     def close(self) -> None:
         """End the budget and give up the swap space. The model and the optimizer keep working."""
-        if _paging.tracker is not self._tracker:
+        if paging.tracker is not self._tracker:
             return
         with contextlib.suppress(Error):  # what is left is made once all is back in memory
-            _recovery.finish_changes()
+            recovery.finish_changes()
         try:
-            _recovery.complete(self._let_go)
+            recovery.complete(self._let_go)
         finally:
-            _recovery.close_and_catch_up(self._tier.close, self._tracker.pending)
+            recovery.close_and_catch_up(self._tier.close, self._tracker.pending)
 
     def _let_go(self) -> None:
         self._final_report = self.report()
@@ -216,7 +219,7 @@ class Session:
         _detach()
 
     def _check_open(self) -> None:
-        if _paging.tracker is not self._tracker:
+        if paging.tracker is not self._tracker:
             raise Error("this session is closed")
 
 
@@ -228,7 +231,7 @@ def _count_or_default(name: str, value: int | None) -> int:
 
 
 def _warn_of_set_up(folders: list[str], swap_in_memory: bool) -> None:
-    if failure := _allocator.hook_failure():
+    if failure := allocator.hook_failure():
         _warn_once(
             f"Ebbtide cannot serve PyTorch's allocations ({failure}). It will copy tensors "
             "instead, which is slower and needs a larger budget."
@@ -244,9 +247,9 @@ def _warn_once(message: str) -> None:
 
 
 def _detach() -> None:
-    if _paging.tracker:
-        _paging.tracker.remove()
-    _paging.tracker = None
+    if paging.tracker:
+        paging.tracker.remove()
+    paging.tracker = None
 
 
-os.register_at_fork(before=_recovery.finish_changes, after_in_child=_detach)
+os.register_at_fork(before=recovery.finish_changes, after_in_child=_detach)

@@ -10,7 +10,8 @@ import ebbtide
 import gpu_training
 import torch
 import torch.nn.functional as F
-from ebbtide import Policy, _folders, moe
+from ebbtide import Policy, moe
+from ebbtide._base import folders
 from ebbtide._device import tier
 from gpu_training import (
     LanguageModel,
@@ -506,7 +507,7 @@ def a_checkpoint_resumes_to_the_same_bits(mode):
         update(model, optimizer)
         ebbtide.save(folder, model, optimizer)
 
-    with tempfile.TemporaryDirectory(dir=_folders.swap_folders(None)[0]) as folder:
+    with tempfile.TemporaryDirectory(dir=folders.swap_folders(None)[0]) as folder:
         wanted = run(step_and_save)
         assert_same_tensors(run(functools.partial(ebbtide.load, folder)), wanted)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import ebbtide
 import gpu_training
 import torch
-from ebbtide import _folders
+from ebbtide._base import folders
 from gpu_training import assert_same_tensors, device, llama, on_host
 from memory_cases import MIB, allocated_with_workspaces, attached, open_session, step
 from registry import case, raises
@@ -40,7 +40,7 @@ def small_device():
 
 
 def folder_on_disk():
-    return tempfile.TemporaryDirectory(dir=_folders.swap_folders(None)[0])
+    return tempfile.TemporaryDirectory(dir=folders.swap_folders(None)[0])
 
 
 @torch.no_grad()
@@ -176,7 +176,7 @@ def a_partly_loaded_model_is_refused_wherever_it_has_moved():
             session.attach(model)
             ebbtide.save(folder, model)
             weights = list(model.parameters())
-            with raises(OSError, "midway"), ebbtide._recovery.overwriting(weights, weights):
+            with raises(OSError, "midway"), ebbtide._pager.recovery.overwriting(weights, weights):
                 raise OSError("midway")
             evaluate(model, device())
             with raises(ebbtide.Error, "partly loaded"):

@@ -6,7 +6,8 @@ import tempfile
 import textwrap
 
 import pytest
-from ebbtide import _folders, _paging
+from ebbtide._base import folders
+from ebbtide._pager import paging
 
 pytest.register_assert_rewrite("budgets", "training")
 
@@ -14,7 +15,7 @@ pytest.register_assert_rewrite("budgets", "training")
 @pytest.fixture(autouse=True)
 def _no_session_left_open():
     yield
-    assert not _paging.is_open()
+    assert not paging.is_open()
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -27,7 +28,7 @@ def _fresh_for_each_file():
 @pytest.fixture
 def disk_folder():
     """Unlike `tmp_path`, never on tmpfs."""
-    with tempfile.TemporaryDirectory(dir=_folders.swap_folders(None)[0]) as folder:
+    with tempfile.TemporaryDirectory(dir=folders.swap_folders(None)[0]) as folder:
         yield folder
 
 

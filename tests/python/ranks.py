@@ -199,14 +199,14 @@ def _test_module(path):
 
 
 def _run_case(path, name, arguments):
-    from ebbtide import _paging
+    from ebbtide._pager import paging
 
     try:
         with pytest.MonkeyPatch.context() as monkeypatch:
             if "monkeypatch" in arguments:
                 arguments["monkeypatch"] = monkeypatch
             getattr(_test_module(path), name).on_this_rank(**arguments)
-        assert not _paging.is_open(), "the case left its session open"
+        assert not paging.is_open(), "the case left its session open"
     except pytest.skip.Exception as skip:
         return "skipped", skip.msg
     except BaseException:

@@ -5,7 +5,7 @@ import pytest
 import torch
 import training
 from budgets import MIB, tight_session
-from ebbtide import _allocator
+from ebbtide._cpu import allocator
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import (
@@ -124,8 +124,8 @@ def test_thread_engine_over_two_folders(disk_folder):
 def test_copying_where_the_allocator_cannot_be_hooked(run_script):
     run_script("""
         import pytest, training
-        from ebbtide import _allocator
-        _allocator.hook_failure = lambda: "no hook"
+        from ebbtide._cpu import allocator
+        allocator.hook_failure = lambda: "no hook"
         with pytest.warns(RuntimeWarning, match="no hook") as warned:
             for model in (training.NoisyBlock, training.Block):
                 make = lambda: training.LanguageModel(block=model)
@@ -137,7 +137,7 @@ def test_copying_where_the_allocator_cannot_be_hooked(run_script):
 
 
 def test_the_hook_works_on_this_pytorch():
-    assert _allocator.hook_failure() is None
+    assert allocator.hook_failure() is None
     with ebbtide.Session("100%"):
         assert torch.empty(1 << 20).data_ptr() % 4096 == 0
 

@@ -13,8 +13,9 @@ import pytest
 import safetensors.torch
 import torch
 from checkpoint_helpers import Awkward, is_same, snapshot, train, trained
-from ebbtide import _checkpoint, _paging
+from ebbtide import _checkpoint
 from ebbtide._checkpoint import stream, tensor_file
+from ebbtide._pager import paging
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -273,7 +274,7 @@ def test_any_layout_moves_a_slice_at_a_time(tmp_path_factory, data, shape):
     path = tmp_path_factory.mktemp("layout")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stream, "SLICE_BYTES", 64)
-        patch.setattr(_paging, "resident", resident)
+        patch.setattr(paging, "resident", resident)
         ebbtide.save(path, holding(x=source))
         ebbtide.load(path, holding(x=target))
     assert torch.equal(target, source)

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from budgets import MIB, tight_session, within_budget
 from checkpoint_helpers import Awkward, is_same, snapshot, trained
 from ebbtide import _checkpoint
+from ebbtide._base.ranks import local
 from ebbtide._checkpoint import stream
 from ebbtide._checkpoint.folder import MANIFEST
-from ebbtide._ranks import local
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 

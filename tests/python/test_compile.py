@@ -2,7 +2,7 @@ import ebbtide
 import pytest
 import torch
 from budgets import MIB, is_evicted, tight_session, within_budget
-from ebbtide._guard import is_guarded
+from ebbtide._pager.guard import is_guarded
 from torch import nn
 from training import LanguageModel, assert_same_tensors, tokens, train, update
 

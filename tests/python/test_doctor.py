@@ -7,10 +7,12 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from ebbtide import _allocator, _doctor, _native
+from ebbtide import _native
+from ebbtide._cli import doctor as command
 from ebbtide._cli import main
+from ebbtide._cpu import allocator
 
-SOUND_DISK = _doctor._Disk("io_uring", "", True, False, 5 << 30, 2.0**30, 2.0**31)
+SOUND_DISK = command._Disk("io_uring", "", True, False, 5 << 30, 2.0**30, 2.0**31)
 GOMP = "7f00-7f01 r-xp 0 fe:00 12   /site packages/torch/lib/libgomp-a34b3233.so.1\n"
 
 
@@ -31,10 +33,10 @@ def machine(tmp_path, monkeypatch):
         sound = {"_HUGE_PAGES": "always [madvise] never", "_MAX_MAP_COUNT": "65530\n"}
         for name, text in (sound | {"_OWN_MAPS": GOMP * 2} | files).items():
             (tmp_path / name).write_text(text)
-            monkeypatch.setattr(_doctor, name, tmp_path / name)
+            monkeypatch.setattr(command, name, tmp_path / name)
         monkeypatch.setattr(_native, "examine_folder", lambda _: disk)
         monkeypatch.setattr(_native, "has_openmp", lambda: openmp)
-        monkeypatch.setattr(_allocator, "hook_failure", lambda: hook_failure)
+        monkeypatch.setattr(allocator, "hook_failure", lambda: hook_failure)
 
     return play
 

@@ -2,8 +2,9 @@ import os
 from pathlib import Path
 
 import pytest
-from ebbtide import StorageError, _folders
-from ebbtide._folders import swap_folders
+from ebbtide import StorageError
+from ebbtide._base import folders
+from ebbtide._base.folders import swap_folders
 
 
 @pytest.fixture
@@ -11,8 +12,8 @@ def machine(tmp_path, monkeypatch):
     """A home, a shared folder and a table of mounts, all under tmp_path and on one disk."""
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-    monkeypatch.setattr(_folders, "_SHARED_FOLDERS", (str(tmp_path / "shared"),))
-    monkeypatch.setattr(_folders, "_MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(folders, "_SHARED_FOLDERS", (str(tmp_path / "shared"),))
+    monkeypatch.setattr(folders, "_MOUNTS", tmp_path / "mounts")
     (tmp_path / "mounts").write_text("/dev/sda / ext4 rw 0 0\n")
     return tmp_path
 

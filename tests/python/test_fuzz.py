@@ -12,8 +12,8 @@ import pytest
 import torch
 from checkpoint_helpers import is_same, snapshot, trained
 from ebbtide import _cli, _native
+from ebbtide._base.sizes import parse_size
 from ebbtide._checkpoint.folder import MANIFEST
-from ebbtide._sizes import parse_size
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from checkpoint_helpers import is_same
-from ebbtide import _guard
+from ebbtide._pager import guard
 from torch import nn
 
 WIDTH = 96  # the least whose square can be paged
@@ -38,7 +38,7 @@ class Job:
         self.optimizer.clip_grad_norm_(1.0)
         self.optimizer.step()
         if self.session and waits is not None:
-            assert _guard.is_guarded(self.weight) == waits
+            assert guard.is_guarded(self.weight) == waits
 
 
 def assert_same_with_no_session(program):
@@ -151,7 +151,7 @@ def test_memory_with_another_holder_is_updated_inside_step(holder):
         job.step()
         held = HOLDERS[holder](job.weight)
         job.step(waits=False)
-        assert _guard.is_guarded(job.model[2].weight) == bool(job.session)
+        assert guard.is_guarded(job.model[2].weight) == bool(job.session)
         seen = held.tolist()
         held[:8] = 0
         del held
@@ -186,7 +186,7 @@ def test_a_step_leaves_nothing_on_its_thread_and_looks_at_no_element_afterwards(
         job.optimizer.zero_grad(set_to_none=False)
         job.model.zero_grad()
         assert sum(p.numel() for p in job.model.parameters() if p.requires_grad)
-        assert _guard.is_guarded(job.weight)
+        assert guard.is_guarded(job.weight)
     assert type(job.weight) is nn.Parameter
 
 
@@ -304,7 +304,7 @@ def test_compiled_code_is_compiled_once_and_overlap_goes_on(what):
             def forward(x):
                 y = tanh(x)
                 assert not graphs[1:]
-                waited.append(_guard.is_guarded(job.model[2].weight))
+                waited.append(guard.is_guarded(job.model[2].weight))
                 return y
 
             job.model[1].forward = forward

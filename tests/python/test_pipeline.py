@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from budgets import MIB, tight_session, within_budget
-from ebbtide import _paging
-from ebbtide._layers import Swap
+from ebbtide._base.layers import Swap
+from ebbtide._pager import paging
 from torch import nn
 from training import Block, Run, assert_same_tensors
 
@@ -109,7 +109,7 @@ def test_priorities_follow_the_stage_and_its_chunks():
     stages = make_stages(2, noop_layers=[4])
     with tight_session(256) as session:
         session.attach(stages, policy=ebbtide.Policy(swap_layers=3, noop_layers=[4]))
-        rules = _paging.tracker.rules
+        rules = paging.tracker.rules
         swapped = [
             index
             for stage in stages

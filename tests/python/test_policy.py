@@ -8,7 +8,9 @@ import torch
 import training
 import transformers
 from budgets import MIB
-from ebbtide import Policy, _layers, _policy
+from ebbtide import Policy
+from ebbtide._base.layers import find_layers, find_mlp
+from ebbtide._pager.policy import PLANNED, optimizer_offload_bytes, place, priorities
 from torch import nn
 from training import LanguageModel, assert_same_as_resident, heavy_model, light_pass, tokens
 
@@ -97,21 +99,21 @@ def test_optimizer_offload_is_exact_to_a_chunk_and_survives_loading(setting, wan
 def test_one_offload_size_for_each_stage():
     sizes = ["1GiB", "all", 0]
     got = [
-        _policy.optimizer_offload_bytes(Policy(optimizer_offload=sizes, stage=stage, stages=3))
+        optimizer_offload_bytes(Policy(optimizer_offload=sizes, stage=stage, stages=3))
         for stage in range(3)
     ]
-    assert got == [1 << 30, _policy.PLANNED - 1, 0]
+    assert got == [1 << 30, PLANNED - 1, 0]
 
 
 def test_priorities_interleave_the_chunks():
     """Of the global layers 0-3 and 8-11, three swapped ones are 0, 1 and 8."""
-    assert _policy.priorities(Policy(stages=2, chunks=2), 8) == [0, 2, 4, 6, 1, 3, 5, 7]
+    assert priorities(Policy(stages=2, chunks=2), 8) == [0, 2, 4, 6, 1, 3, 5, 7]
 
 
 def test_a_noop_layer_uses_up_a_priority():
-    assert _policy.priorities(Policy(noop_layers=[0, 3]), 3) == [1, 2, 4]
+    assert priorities(Policy(noop_layers=[0, 3]), 3) == [1, 2, 4]
     last_stage = Policy(stage=1, stages=2, chunks=2, noop_layers=[0, 15])
-    assert _policy.priorities(last_stage, 7) == [0, 2, 4, 6, 1, 3, 5]
+    assert priorities(last_stage, 7) == [0, 2, 4, 6, 1, 3, 5]
 
 
 @pytest.mark.parametrize(
@@ -142,12 +144,12 @@ def test_layers_and_mlps_are_found_by_structure():
             transformers.Phi3Config(**sizes, pad_token_id=0),
             transformers.MixtralConfig(**sizes, num_key_value_heads=2),
         ):
-            layers = _layers.find_layers(transformers.AutoModelForCausalLM.from_config(config))
+            layers = find_layers(transformers.AutoModelForCausalLM.from_config(config))
             assert len(layers) == 3
-            assert _layers.find_mlp(layers[0]) is layers[0].mlp
+            assert find_mlp(layers[0]) is layers[0].mlp
         sparse = nn.Sequential(training.Attention(32), ebbtide.moe.MoELayer(32, 24, 4, 2))
-        assert _layers.find_mlp(sparse) is sparse[1]
+        assert find_mlp(sparse) is sparse[1]
         both = nn.Transformer(32, 4, 2, 3, batch_first=True)
-    assert _layers.find_layers(both) == [*both.encoder.layers, *both.decoder.layers]
+    assert find_layers(both) == [*both.encoder.layers, *both.decoder.layers]
     with pytest.raises(ValueError, match="recompute_modules"):
-        _policy.place(Policy(recompute_layers=1), [both])
+        place(Policy(recompute_layers=1), [both])

@@ -6,10 +6,11 @@ import re
 from pathlib import Path
 
 import ebbtide
-from ebbtide import _report, hf, moe
+from ebbtide import hf, moe
+from ebbtide._trace.report import DeviceReport, DeviceRoleReport, Report, RoleReport
 
 MODULES = (ebbtide, hf, moe, moe.megatron, moe.mindspeed)
-REPORTS = (_report.Report, _report.RoleReport, _report.DeviceReport, _report.DeviceRoleReport)
+REPORTS = (Report, RoleReport, DeviceReport, DeviceRoleReport)
 LISTED = Path(__file__).parent / "data" / "public-names.txt"
 MANUAL = Path(__file__).parents[2] / "docs"
 

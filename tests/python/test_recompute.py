@@ -16,7 +16,7 @@ import ranks
 import torch
 import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
-from ebbtide._recompute import fingerprint, snapshot
+from ebbtide._hooks.recompute import fingerprint, snapshot
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.modules.module import register_module_forward_hook

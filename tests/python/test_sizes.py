@@ -2,7 +2,7 @@ import os
 
 import pytest
 from ebbtide import _native
-from ebbtide._sizes import format_size, parse_size
+from ebbtide._base.sizes import format_size, parse_size
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -12,9 +12,9 @@ from xml.etree import ElementTree
 
 import pytest
 from ebbtide._cli import main
-from ebbtide._picture import write_picture
-from ebbtide._record import Record
-from ebbtide._trace_file import read_trace, write_trace
+from ebbtide._trace.file import read_trace, write_trace
+from ebbtide._trace.picture import write_picture
+from ebbtide._trace.trace import Record
 
 VERSION_1 = Path(__file__).parent / "data" / "trace-v1.json"
 SVG = "{http://www.w3.org/2000/svg}"

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from .. import _recovery
-from .._errors import StorageError
+from .._base.errors import StorageError
+from .._pager import recovery
 from . import folder, tensor_file
 from .meeting import Meeting, meet
 from .model_state import Model, ModelState
@@ -89,7 +89,7 @@ def load(
         _storage_errors("load a checkpoint from", path),
     ):
         _check_same_call(meeting, "load", path)
-        _recovery.finish_or_abandon_updates()
+        recovery.finish_or_abandon_updates()
         state = _settled_state(model, optimizer)
         with folder.locked(path, exclusive=False):
             manifest = folder.read_manifest(path)
@@ -111,7 +111,7 @@ def load(
             targets = [target for restorer in restorers for target in restorer.targets()]
             with (
                 _progress("Loading", total_bytes) as advance,
-                _recovery.overwriting(targets, state.parameters),
+                recovery.overwriting(targets, state.parameters),
             ):
                 for restorer in restorers:
                     restorer.restore(advance)
@@ -128,7 +128,7 @@ def _check_same_call(meeting: Meeting, action: str, path: Path) -> None:
 
 def _settled_state(model: Model, optimizer: torch.optim.Optimizer | None) -> ModelState:
     """The model's state, with no update pending."""
-    _recovery.finish_updates()
+    recovery.finish_updates()
     if wait := getattr(optimizer, "wait", None):
         wait()
     state = ModelState(model)
@@ -143,7 +143,7 @@ def _packed(model: Model, optimizer: torch.optim.Optimizer | None) -> dict[str, 
     if optimizer is not None:
         description = describe_optimizer(optimizer, state)
         parts["optimizer"] = Packed({**optimizer.state_dict(), "optimizer": description})
-    _recovery.check_sound(t for packed in parts.values() for t in packed.tensors.values())
+    recovery.check_sound(t for packed in parts.values() for t in packed.tensors.values())
     return parts
 
 

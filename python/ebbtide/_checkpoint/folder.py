@@ -12,7 +12,7 @@ from errno import EINVAL
 from pathlib import Path
 from typing import Any
 
-from .._errors import StorageError
+from .._base.errors import StorageError
 from .stream import Stream
 from .tensor_file import Seal, is_count, parsing
 

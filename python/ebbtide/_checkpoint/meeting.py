@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._errors import BudgetError, Error, StorageError
+from .._base.errors import BudgetError, Error, StorageError
 
 # The first that fits is what the other ranks raise.
 _KINDS: dict[str, type[Exception]] = {

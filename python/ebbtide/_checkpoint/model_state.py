@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from torch import nn
 
-from .._parallel import chunks_and_stages
-from .._ranks import is_dtensor
+from .._base.ranks import is_dtensor
+from .._hooks.parallel import chunks_and_stages
 from .tree import identity
 
 if TYPE_CHECKING:

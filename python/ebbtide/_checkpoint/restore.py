@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from .. import _paging
-from .._errors import StorageError
-from .._ranks import is_dtensor, local, spread_like
-from .._tensors import contiguous_strides, plain_type
+from .._base.errors import StorageError
+from .._base.ranks import is_dtensor, local, spread_like
+from .._base.tensors import contiguous_strides, plain_type
+from .._pager import paging
 from .model_state import ModelState
 from .saved import SavedPart
 from .shards import Box, local_box
@@ -240,7 +240,7 @@ class OptimizerRestorer(Restorer):
             self._aim(stored, spread_like(part, parameter))
 
     def _new_tensor(self, spec: Spec, strides: tuple[int, ...]) -> torch.Tensor:
-        return _paging.blank(spec.shape, spec.dtype, strides=strides)
+        return paging.blank(spec.shape, spec.dtype, strides=strides)
 
     def restore(self, progress: Progress) -> None:
         state = self._read(self._state, progress)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._ranks import is_dtensor, local
+from .._base.ranks import is_dtensor, local
 
 
 @dataclass(frozen=True)

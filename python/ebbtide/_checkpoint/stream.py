@@ -12,7 +12,8 @@ from pathlib import Path
 
 import torch
 
-from .. import _native, _paging
+from .. import _native
+from .._pager import paging
 from .shards import Box
 
 SLICE_BYTES = 8 << 20
@@ -28,7 +29,7 @@ class _Sink(ABC):
     def write(self, tensor: torch.Tensor) -> None:
         for part in _slices(tensor.detach()):
             if _is_laid_out_as_stored(part):
-                with _paging.resident(part):
+                with paging.resident(part):
                     self._move(part.data_ptr(), part.nbytes)
                 continue
             staged = self._staged(part.shape, part.dtype)
@@ -96,7 +97,7 @@ class Stream(_Sink):
         """Read the next tensor into each of `targets`, which have its shape and type."""
         for parts in zip(*(_slices(target.detach()) for target in targets), strict=True):
             if len(parts) == 1 and _is_laid_out_as_stored(parts[0]):
-                with _paging.resident(parts[0], write=True):
+                with paging.resident(parts[0], write=True):
                     self._move(parts[0].data_ptr(), parts[0].nbytes)
                 continue
             staged = self._staged(parts[0].shape, parts[0].dtype)
@@ -132,7 +133,7 @@ def copy_in_slices(target: torch.Tensor, source: torch.Tensor) -> None:
 
 def _held(tensor: torch.Tensor, *, write: bool = False) -> AbstractContextManager[None]:
     """`copy_` reaches a device's tensor wherever it is, and holding would fetch all of it."""
-    return _paging.resident(tensor, write=write) if tensor.is_cpu else nullcontext()
+    return paging.resident(tensor, write=write) if tensor.is_cpu else nullcontext()
 
 
 def _is_laid_out_as_stored(tensor: torch.Tensor) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._errors import StorageError
+from .._base.errors import StorageError
 from .stream import Progress, Stream, Target
 
 METADATA = "__metadata__"

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .._ranks import is_dtensor, local
-from .._tensors import plain_type, storage_id
+from .._base.ranks import is_dtensor, local
+from .._base.tensors import plain_type, storage_id
 from .shards import Box, check_placements, local_box
 from .tensor_file import DTYPES, METADATA, Spec, TensorFile
 

@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._errors import StorageError
-from .._policy import Policy, Size
+from .._base.errors import StorageError
+from .._pager.policy import Policy, Size
 from .._session import Session
 from . import deepspeed, megatron
 from .translation import Translation

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .._policy import Policy
+from .._pager.policy import Policy
 from . import json_file
 from .translation import Translation, choice, count
 

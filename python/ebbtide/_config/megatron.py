@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from .._policy import Policy
-from .._sizes import parse_size
+from .._base.sizes import parse_size
+from .._pager.policy import Policy
 from . import command_line, pipeline
 from .options import Options
 from .pipeline import Pipeline

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._policy import Policy
+from .._pager.policy import Policy
 
 
 @dataclass(frozen=True)

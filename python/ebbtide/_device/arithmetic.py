@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._tier import UpdateOptions
+from .._pager.memory import UpdateOptions
 
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from .._tensors import Role, is_plain
-from .._tier import Tier
+from .._base.tensors import Role, is_plain
+from .._pager.memory import Tier
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 
 from .. import _native
-from .._dispatch_keys import set_class
-from .._tensors import plain_type
+from .._base.dispatch_keys import set_class
+from .._base.tensors import plain_type
 from . import cuda
 from .interrupts import Uninterrupted
 from .memory import Callbacks, Memory, memory_of

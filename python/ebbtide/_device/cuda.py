@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import torch
 
-from .._errors import Error
+from .._base.errors import Error
 
 _C: Any = torch._C
 

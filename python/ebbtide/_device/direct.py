@@ -5,8 +5,9 @@ from typing import Any, cast
 
 import torch
 
-from .. import _native, _paging
-from .._tensors import has_strides, is_dense, is_plain
+from .. import _native
+from .._base.tensors import has_strides, is_dense, is_plain
+from .._pager import paging
 from . import cuda
 from .blocks import Block, block_of
 
@@ -55,7 +56,7 @@ def _copy(target: torch.Tensor, source: Any) -> torch.Tensor | None:
     if torch.is_grad_enabled() and (away.requires_grad or host.requires_grad):
         return None
     if host.is_cpu and away.numel() and (block := block_of(away)):
-        with _paging.resident(host, write=not write):
+        with paging.resident(host, write=not write):
             block.runtime.call(
                 _native.tier_copy, block.handle, *_span(away), host.data_ptr(), write
             )

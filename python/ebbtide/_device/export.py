@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import _trace
 
 if TYPE_CHECKING:
-    from .._tracker import Tracker
+    from .._hooks.tracker import Tracker
 
 
 def let_export_see_parameters(tracker: "Tracker", undo: ExitStack) -> None:

@@ -18,9 +18,10 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 
-from .. import _paging, _saving_hooks
-from .._dispatch_keys import set_class
-from .._tensors import dense_strides, is_dense, plain_type
+from .._base.dispatch_keys import set_class
+from .._base.tensors import dense_strides, is_dense, plain_type
+from .._hooks import saving_hooks
+from .._pager import paging
 from . import direct, functions, sliced
 from .arithmetic import flat
 from .blocks import ACTIVATION, Block, Loan, Runtime, block_of
@@ -154,10 +155,10 @@ def _call_with_elements(func: Any, name: str, args: tuple[Any, ...], kwargs: dic
     if name == "__reduce_ex__":
         return copy_on_host(args[0]).__reduce_ex__(*args[1:])
     tensors = list(filter(is_gated, functions.tensors_in([*args, *kwargs.values()])))
-    if _paging.tracker:
-        _paging.tracker.backward.notice()
+    if paging.tracker:
+        paging.tracker.backward.notice()
         with _C.DisableTorchFunctionSubclass():
-            _paging.tracker.pending.finish_for(tensors)
+            paging.tracker.pending.finish_for(tensors)
     if (result := direct.call(name, args, kwargs)) is not None:
         return result
     lasting, write = functions.outlasts_the_call(func, name), functions.may_write(name, kwargs)
@@ -211,24 +212,24 @@ def _fetched(tensors: list[torch.Tensor], *, lasting: bool, write: bool) -> Iter
             afterwards.enter_context(_C.DisableTorchFunctionSubclass())
         if any(map(is_gated, tensors)):
             afterwards.enter_context(_C._DisableTorchDispatch())
-        if _paging.tracker and _saving_hooks.may_push():
+        if paging.tracker and saving_hooks.may_push():
             afterwards.enter_context(_saving_for_the_session())
         yield
 
 
 def _saving_for_the_session() -> Any:
     """Outside the model, so that backward fetches what the operator saves."""
-    assert _paging.tracker is not None
-    return torch.autograd.graph.saved_tensors_hooks(*_paging.tracker.saving_hooks)
+    assert paging.tracker is not None
+    return torch.autograd.graph.saved_tensors_hooks(*paging.tracker.saving_hooks)
 
 
 def copy_on_host(tensor: torch.Tensor) -> torch.Tensor:
     """For `torch.save`, which keeps all that it writes until the end. The copy is paged too."""
-    copy = _paging.blank(tensor.shape, tensor.dtype, strides=dense_strides(tensor))
+    copy = paging.blank(tensor.shape, tensor.dtype, strides=dense_strides(tensor))
     source = tensor.detach()
     if is_dense(source):
-        for pair in zip(_paging.slices(flat(copy)), _paging.slices(flat(source)), strict=True):
-            with _paging.resident(pair[0], write=True):
+        for pair in zip(paging.slices(flat(copy)), paging.slices(flat(source)), strict=True):
+            with paging.resident(pair[0], write=True):
                 pair[0].copy_(pair[1])
     else:
         copy.copy_(source)
@@ -246,8 +247,8 @@ def _is_paged(value: object) -> bool:
 
 def _alias(func: Any, source: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An alias that cannot be gated keeps the bytes on the device for as long as it lives."""
-    if _paging.tracker:
-        _paging.tracker.pending.finish_for([source])
+    if paging.tracker:
+        paging.tracker.pending.finish_for([source])
     return _call_with_elements(func, "alias", args, kwargs)
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import _guard
-from .._tensors import DTYPE_CODES, Layout
-from .._tier import UpdateOptions
+from .._base.tensors import DTYPE_CODES, Layout
+from .._pager import guard
+from .._pager.memory import UpdateOptions
 from . import arithmetic, caching, cuda
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Memory:
         """For a guard. While the bytes are away, their storage raises anyway."""
         self._is_withheld = withheld
         if self.address:
-            _guard.withhold_address(self.storage._cdata, withheld)
+            guard.withhold_address(self.storage._cdata, withheld)
 
     def arrive(self, storage: torch.UntypedStorage) -> None:
         self._move_to(storage)
@@ -84,7 +84,7 @@ class Memory:
     def leave(self) -> None:
         old = self.storage
         if self._is_withheld:
-            _guard.withhold_address(old._cdata, False)
+            guard.withhold_address(old._cdata, False)
         self._move_to(cuda.storage_at(0, self.size_bytes, old.device))
         self.address = 0
         self.forbid()

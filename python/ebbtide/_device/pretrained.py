@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._tensors import Layout
+from .._base.tensors import Layout
 from .blocks import block_of
 from .gate import copy_on_host
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .._compiled import untraced
-from .._tensors import Role
-from .._tier import Tier
+from .._base.compiled import untraced
+from .._base.tensors import Role
+from .._pager.memory import Tier
 from .blocks import block_of
 
 

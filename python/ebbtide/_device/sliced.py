@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from .. import _native
-from .._tensors import Layout
+from .._base.tensors import Layout
 from . import cuda
 from .blocks import Block
 from .memory import Memory

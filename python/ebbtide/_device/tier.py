@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from .. import _native
-from .._errors import Error
-from .._host import HostTier
-from .._policy import PLANNED, Policy, Size, optimizer_offload_bytes
-from .._ranks import is_dtensor
-from .._report import OPTIMIZER_MODES, Report, device_report
-from .._sizes import format_size, parse_size
-from .._tensors import Activity, Layout, Role, is_dense, is_ordinary, is_plain
-from .._tier import Stored
+from .._base.errors import Error
+from .._base.ranks import is_dtensor
+from .._base.sizes import format_size, parse_size
+from .._base.tensors import Activity, Layout, Role, is_dense, is_ordinary, is_plain
+from .._cpu.memory import HostTier
+from .._pager.memory import Stored
+from .._pager.policy import PLANNED, Policy, Size, optimizer_offload_bytes
+from .._trace.report import OPTIMIZER_MODES, Report, device_report
 from . import arrival, caching, cuda, pretrained, sliced
 from .blocks import ACTIVATION, Block, Loan, Runtime, block_of
 from .gate import Hold, can_gate, gate, is_gated

@@ -5,9 +5,18 @@ from typing import Any
 
 import torch
 
-from .. import _native, _paging
-from .._tensors import DTYPE_CODES, Layout, Role, dense_strides, has_strides, is_dense, is_ordinary
-from .._tier import STATE_ARRAYS, Update, UpdateOptions
+from .. import _native
+from .._base.tensors import (
+    DTYPE_CODES,
+    Layout,
+    Role,
+    dense_strides,
+    has_strides,
+    is_dense,
+    is_ordinary,
+)
+from .._pager import paging
+from .._pager.memory import STATE_ARRAYS, Update, UpdateOptions
 from . import arithmetic, cuda
 from .arithmetic import flat
 from .blocks import ACTIVATION, Block, Runtime, block_of
@@ -207,7 +216,7 @@ DEVICE_UPDATER = DeviceUpdater()
 
 
 def _open_runtime(parameter: torch.Tensor) -> Runtime | None:
-    tier = _paging.tracker.tier if _paging.tracker else None
+    tier = paging.tracker.tier if paging.tracker else None
     if isinstance(tier, DeviceTier) and tier.runtime.device == parameter.device:
         return tier.runtime
     return None
@@ -242,8 +251,8 @@ def _fill(state: torch.Tensor, given: torch.Tensor) -> None:
     """Through the host, a slice at a time."""
     if not has_strides(given, state.stride()):
         given = torch.empty_strided(given.shape, state.stride(), device="cpu").copy_(given)
-    for target, part in zip(_paging.slices(flat(state)), _paging.slices(flat(given)), strict=True):
-        with _paging.resident(part):
+    for target, part in zip(paging.slices(flat(state)), paging.slices(flat(given)), strict=True):
+        with paging.resident(part):
             staged = torch.empty(part.shape, dtype=torch.float32, device="cpu").copy_(part)
         target.copy_(staged)
 
@@ -251,8 +260,8 @@ def _fill(state: torch.Tensor, given: torch.Tensor) -> None:
 def _block_for_update(runtime: Runtime, tensor: torch.Tensor, role: Role, key: int) -> Block:
     """What is not paged is a block only while the update lasts."""
     block = block_of(tensor)
-    if block is not None and not block.runtime.is_open and _paging.tracker:
-        _paging.tracker.tier.declare(tensor, role, key)  # an earlier session has left it behind
+    if block is not None and not block.runtime.is_open and paging.tracker:
+        paging.tracker.tier.declare(tensor, role, key)  # an earlier session has left it behind
         block = block_of(tensor)
     if block is not None and block.runtime is runtime and block.role != ACTIVATION:
         return block

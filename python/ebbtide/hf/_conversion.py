@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from .. import _paging
+from .._base.errors import Error
+from .._base.tensors import Layout, is_ordinary, storage_id
 from .._checkpoint.stream import copy_in_slices
-from .._errors import Error
-from .._tensors import Layout, is_ordinary, storage_id
+from .._pager import paging
 
 _aten = torch.ops.aten
 
@@ -149,6 +149,6 @@ class Conversion:
             if storage_id(tensor) not in self._made:
                 raise Error("this model's weights cannot be converted: that takes unseen data")
             count = tensor.untyped_storage().nbytes() // tensor.itemsize
-            base = self._real[storage_id(tensor)] = _paging.blank((count,), tensor.dtype)
+            base = self._real[storage_id(tensor)] = paging.blank((count,), tensor.dtype)
         _, shape, strides, offset = Layout.of(tensor)
         return base.as_strided(shape, strides, int(base.storage_offset()) + offset)

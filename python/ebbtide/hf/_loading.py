@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from .. import _paging, _recovery
+from .._base.tensors import Role, is_movable
 from .._checkpoint import _progress, _storage_errors
 from .._checkpoint.folder import Entry, Manifest
 from .._checkpoint.meeting import Meeting
@@ -25,7 +25,7 @@ from .._checkpoint.saved import SavedPart
 from .._checkpoint.stream import copy_in_slices
 from .._checkpoint.tensor_file import DTYPES, Seal, Spec, TensorFile, parsing
 from .._checkpoint.tree import Stored, identity
-from .._tensors import Role, is_movable
+from .._pager import paging, recovery
 from . import _seals
 from ._conversion import Conversion
 
@@ -46,13 +46,13 @@ def verified_seals(folder: Path) -> _seals.Seals:
 
 
 def load_version_1(folder: Path, seal: Seal, model: nn.Module) -> None:
-    _recovery.finish_or_abandon_updates()
+    recovery.finish_or_abandon_updates()
     state = ModelState(model)
     restorer = ModelRestorer(_saved_part(folder, seal), state)
     with (
         _storage_errors("load a model from", folder),
         _progress("Loading", seal.data_bytes) as advance,
-        _recovery.overwriting(restorer.targets(), state.parameters),
+        recovery.overwriting(restorer.targets(), state.parameters),
     ):
         restorer.restore(advance)
 
@@ -68,7 +68,7 @@ def load(folder: Path, model: nn.Module) -> bool:
         parts = [_saved_part(folder, sealed[file]) for file in files if file in sealed]
         is_ours = len(parts) == len(files)
         specs = _sealed_specs(parts) if is_ours else _specs([folder / file for file in files])
-        _recovery.finish_or_abandon_updates()
+        recovery.finish_or_abandon_updates()
         state = model.state_dict()
         conversion = max(_conversions(model, state), key=functools.partial(_fit, specs))
         if not is_ours and conversion.changes_nothing:
@@ -96,9 +96,9 @@ def load_state_in_slices(
     assign: bool = False,
 ) -> Any:
     """`load_state_dict` for state that other code has read, usually by mapping a file."""
-    if assign or not _paging.is_open():
+    if assign or not paging.is_open():
         return stock(module, state_dict, strict, assign)
-    _recovery.finish_or_abandon_updates()
+    recovery.finish_or_abandon_updates()
     state: Any = copy.copy(state_dict)  # with its metadata
     pairs = {
         name: (target, source.detach())
@@ -108,7 +108,7 @@ def load_state_in_slices(
         and source.shape == target.shape
         and identity(source) != identity(target)
     }
-    _paging.adopt([source for _, source in pairs.values()], Role.PARAMETER)  # the file's pages go
+    paging.adopt([source for _, source in pairs.values()], Role.PARAMETER)  # the file's pages go
     for name, (target, source) in pairs.items():
         copy_in_slices(target.detach(), source)
         state[name] = target  # PyTorch skips copying a tensor onto itself
@@ -188,7 +188,7 @@ def _stream(parts: list[SavedPart], model: nn.Module, conversion: Conversion) ->
     values: dict[str, Any] = {}
     with (
         _progress("Loading", sum(target.nbytes for target in filled)) as advance,
-        _recovery.overwriting([*filled, *conversion.sources(names)], state.parameters),
+        recovery.overwriting([*filled, *conversion.sources(names)], state.parameters),
     ):
         for restorer in restorers:
             values |= restorer.read(advance)

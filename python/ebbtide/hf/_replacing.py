@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .._errors import Error
+from .._base.errors import Error
 
 
 @contextmanager

@@ -13,11 +13,11 @@ import torch
 from torch import nn
 from transformers import modeling_utils
 
-from .. import _recovery
 from .._checkpoint import _progress, _storage_errors, tensor_file
 from .._checkpoint.tensor_file import Seal
 from .._checkpoint.tree import Packed, identity
 from .._device import pretrained
+from .._pager import recovery
 from . import _seals
 from ._conversion import Conversion
 from ._replacing import replaced
@@ -28,8 +28,8 @@ State = dict[str, Any]
 @contextmanager
 def streaming(folder: Path, model: nn.Module) -> Iterator[None]:
     """Inside, safetensors files are written as streams. Those in `folder` get checksums."""
-    _recovery.finish_updates()
-    _recovery.check_sound([*model.parameters(), *model.buffers()])
+    recovery.finish_updates()
+    recovery.check_sound([*model.parameters(), *model.buffers()])
     written: dict[Path, Seal] = {}
     save_file = functools.partial(_save_file, written)
     with (

@@ -7,8 +7,8 @@ from pathlib import Path
 import safetensors
 from transformers.utils import SAFE_WEIGHTS_NAME
 
+from .._base.errors import StorageError
 from .._checkpoint.tensor_file import Seal, is_count, parsing
-from .._errors import StorageError
 
 NAME = "model.ebbtide.json"
 VERSION = 2

@@ -14,11 +14,12 @@ from accelerate.utils import extract_model_from_parallel
 from torch import nn
 from transformers.trainer import SCHEDULER_NAME
 
-from .. import _checkpoint, _paging
-from .._adamw import AdamW
-from .._errors import Error
-from .._policy import Policy
-from .._ranks import is_dtensor
+from .. import _checkpoint
+from .._base.errors import Error
+from .._base.ranks import is_dtensor
+from .._optim.adamw import AdamW
+from .._pager import paging
+from .._pager.policy import Policy
 from .._session import Session
 from . import _loading, _saving
 from ._replacing import replaced
@@ -270,7 +271,7 @@ def _saves_its_state_dict(model: nn.Module) -> bool:
 def _room_for_adapter(model: nn.Module) -> Iterator[None]:
     """PEFT saves and loads an adapter whole, so it is fetched, and room is left for its file."""
     trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
-    with _paging.resident(*(trained if _has_adapter(model) else ()), write=True):
-        if _paging.tracker:
-            _paging.tracker.tier.vacate()
+    with paging.resident(*(trained if _has_adapter(model) else ()), write=True):
+        if paging.tracker:
+            paging.tracker.tier.vacate()
         yield

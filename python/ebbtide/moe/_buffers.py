@@ -6,7 +6,7 @@ import threading
 
 import torch
 
-from .. import _paging
+from .._pager import paging
 
 _SMALLEST_BYTES = 1 << 20
 _LIMIT_BYTES = 1 << 30
@@ -30,7 +30,7 @@ def empty(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
     # A thread that finds the cache busy does without, and so does a child forked at that moment.
     if size_bytes >= _SMALLEST_BYTES and _lock.acquire(blocking=False):
         try:
-            if _paging.is_open():
+            if paging.is_open():
                 _storages.clear()
             elif size_bytes <= _LIMIT_BYTES:
                 result = torch.empty(0, dtype=dtype, device="cpu")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._tensors import DTYPE_CODES
+from .._base.tensors import DTYPE_CODES
 
 
 def check_matrix(name: str, matrix: Tensor) -> None:

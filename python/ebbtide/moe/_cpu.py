@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._tensors import DTYPE_CODES
+from .._base.tensors import DTYPE_CODES
 from . import _buffers
 from ._checks import check_matrix, check_shape
 from ._rules import Rules

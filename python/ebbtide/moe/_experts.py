@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .. import _paging
+from .._pager import paging
 from ._checks import check_shape
 from ._staged_mlp import StagedCall
 
@@ -65,7 +65,7 @@ class Experts(nn.Module):
             seat = self._seat_of(expert)
             for matrices in self.weight1, self.weight2:
                 matrix = torch.empty_like(matrices[0]) if seat is None else matrices[seat]
-                with _paging.resident(matrix, write=True):
+                with paging.resident(matrix, write=True):
                     _randomise(matrix)
 
     def grouped(self) -> tuple[Tensor, Tensor]:
@@ -79,7 +79,7 @@ class Experts(nn.Module):
         check_shape("weight2", weight2, (len(self.weight2), *self.weight2[0].shape))
         for matrices, grouped in (self.weight1, weight1), (self.weight2, weight2):
             for matrix, source in zip(matrices, grouped.detach(), strict=True):
-                with torch.no_grad(), _paging.resident(matrix, write=True):
+                with torch.no_grad(), paging.resident(matrix, write=True):
                     matrix.copy_(source)
 
     def extra_repr(self) -> str:

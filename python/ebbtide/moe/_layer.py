@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from .. import _native
-from .._errors import Error
-from .._gradients import in_backward
+from .._base.errors import Error
+from .._hooks.gradients import in_backward
 from . import _replicas
 from ._activation import repeatable
 from ._balance import balance_loss, update_expert_bias, z_loss

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from .. import _ranks
-from .._errors import Error
+from .._base import ranks
+from .._base.errors import Error
 from . import _total_norm
 from ._experts import Experts
 from ._placement import ExpertPlacer
@@ -73,7 +73,7 @@ class LocalExperts(Experts):
         self._check_wrapping(
             model if isinstance(model, nn.parallel.DistributedDataParallel) else None
         )
-        sharded: Iterable[Any] = filter(_ranks.is_dtensor, model.parameters())
+        sharded: Iterable[Any] = filter(ranks.is_dtensor, model.parameters())
         for rank_count in {parameter.device_mesh.size() for parameter in sharded}:
             self._check_same_ranks("FSDP", rank_count)
 
@@ -129,7 +129,7 @@ class LocalExperts(Experts):
     def _mark_split(self) -> None:
         _total_norm.cover(self)
         for parameter in self.parameters():
-            _ranks.mark_split(parameter, self.seating.group)
+            ranks.mark_split(parameter, self.seating.group)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _paging, _recovery
+from .._pager import paging, recovery
 from ._collectives import gather_json
 from ._local_experts import LocalExperts
 
@@ -39,7 +39,7 @@ def migrate(
     for ring in rings:
         _check_treated_alike([reports[rank]["seats"][seat] for rank, seat in ring])
 
-    with _recovery.spoiling(experts.parameters(), "a migration of experts was left half done"):
+    with recovery.spoiling(experts.parameters(), "a migration of experts was left half done"):
         _turn(rings, experts, optimizer, reports)
     return bool(rings)
 
@@ -94,8 +94,8 @@ def _report(
     try:
         if not isinstance(optimizer, torch.optim.Optimizer | None):
             raise TypeError(f"optimizer must be an Optimizer or None, not {optimizer!r}")
-        _recovery.finish_updates()
-        _recovery.check_sound(experts.parameters())
+        recovery.finish_updates()
+        recovery.check_sound(experts.parameters())
         groups = enumerate(optimizer.param_groups if optimizer else ())
         group_of = {id(tensor): index for index, group in groups for tensor in group["params"]}
 
@@ -152,7 +152,7 @@ class _Link:
         for sent, filled in itertools.zip_longest(_slices(leaving), _slices(arriving)):
             operations = []
             if sent is not None:
-                with _paging.resident(sent):
+                with paging.resident(sent):
                     outgoing = sent.to(via, copy=True, memory_format=torch.contiguous_format)
                 operations.append(self._operation(dist.isend, outgoing, self.target))
             if filled is not None:
@@ -161,7 +161,7 @@ class _Link:
             for work in dist.batch_isend_irecv(operations):
                 work.wait()
             if filled is not None:
-                with _paging.resident(filled, write=True):
+                with paging.resident(filled, write=True):
                     filled.copy_(incoming)
 
     def _operation(self, kind: Any, tensor: Tensor, peer: int) -> "dist.P2POp":
@@ -201,5 +201,5 @@ def _room_for(key: str, offer: dict[str, Any], old: object, matrix: Tensor) -> A
         return old
     dtype = getattr(torch, offer["dtype"])
     if offer["on_cpu"]:
-        return _paging.blank(offer["shape"], dtype, as_state=key != _GRADIENT)
+        return paging.blank(offer["shape"], dtype, as_state=key != _GRADIENT)
     return matrix.new_empty(offer["shape"], dtype=dtype)

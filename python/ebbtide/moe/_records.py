@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .. import _paging
+from .._pager import paging
 from ._checks import check_shape
 
 Matrices = Tensor | Sequence[Tensor] | nn.ParameterList
@@ -59,7 +59,7 @@ class ExpertRecords:
         matrices = self._matrices(expert)
         record = matrices[0].new_empty(self.size) if out is None else out
         parts = self._split("out", record, matrices)
-        with _paging.resident(*matrices):
+        with paging.resident(*matrices):
             for part, matrix in zip(parts, matrices, strict=True):
                 part.copy_(matrix)
         return record
@@ -68,11 +68,11 @@ class ExpertRecords:
         """Overwrite an expert in place, and zero its gradient, which belonged to another."""
         matrices = self._matrices(expert)
         parts = self._split("record", record, matrices)
-        with _paging.resident(*matrices, write=True):
+        with paging.resident(*matrices, write=True):
             for part, matrix in zip(parts, matrices, strict=True):
                 matrix.copy_(part)
         for gradient in self._gradients(expert):
-            _paging.zero(gradient)
+            paging.zero(gradient)
 
     def _matrices(self, expert: int) -> list[Tensor]:
         if not 0 <= expert < len(self._groups[0]):

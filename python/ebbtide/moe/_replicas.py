@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import _paging, _ranks
+from .._base import ranks
+from .._pager import paging
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -25,9 +26,9 @@ def fingerprint(router: nn.Module) -> int:
     weights = [weight for weight in router.parameters() if weight.requires_grad]
     if not weights and (ddp := _DDP._get_active_ddp_module()):
         weights = [weight for weight in ddp._module_parameters if weight.requires_grad]
-    if not weights or _ranks.is_dtensor(weight := min(weights, key=torch.Tensor.numel)):
+    if not weights or ranks.is_dtensor(weight := min(weights, key=torch.Tensor.numel)):
         return 0
-    with _paging.resident(weight):
+    with paging.resident(weight):
         return int(weight.detach().flatten().view(torch.int16).sum())
 
 
@@ -41,7 +42,7 @@ def groups(router: nn.Module) -> list["ProcessGroup"]:
     """Those over which DDP or FSDP2 keeps this router the same."""
     if router in _ddp_groups:
         return [_ddp_groups[router]]
-    weight: Any = next(filter(_ranks.is_dtensor, router.parameters()), None)
+    weight: Any = next(filter(ranks.is_dtensor, router.parameters()), None)
     return [] if weight is None else list(weight.device_mesh.get_all_groups())
 
 
@@ -58,7 +59,7 @@ def _hook_optimizers() -> None:
 
 def _check_meshes(optimizer: torch.optim.Optimizer, *_: object) -> None:
     sharded = [
-        pair for pair in _routers.items() if any(map(_ranks.is_dtensor, pair[1].parameters()))
+        pair for pair in _routers.items() if any(map(ranks.is_dtensor, pair[1].parameters()))
     ]
     if sharded:
         trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import _paging
-from .._errors import Error
-from .._tensors import DTYPE_CODES
+from .._base.errors import Error
+from .._base.tensors import DTYPE_CODES
+from .._pager import paging
 from . import _buffers, _operators
 from ._all_to_all import AllToAllHandoff
 from ._collectives import gather
@@ -87,7 +87,7 @@ class _Expert(torch.autograd.Function):
         batch = handoff.take(stage)
         if len(batch.rows):
             dtype = handoff.tokens.dtype
-            with _paging.resident(first, second), _without_autocast(ticket):
+            with paging.resident(first, second), _without_autocast(ticket):
                 product = batch.inputs @ first.to(dtype)
                 torch.mm(handoff.activate(product), second.to(dtype), out=batch.rows)
             ctx.save_for_backward(first, second, product if handoff.keeps_product else None)
@@ -101,7 +101,7 @@ class _Expert(torch.autograd.Function):
         batch = handoff.take(ctx.stage)
         if len(batch.rows):
             first, second, product = ctx.saved_tensors
-            with _paging.resident(first, second), _without_autocast(ticket):
+            with paging.resident(first, second), _without_autocast(ticket):
                 gradients = _expert_backward(handoff, batch, first, second, product, wanted)
         else:
             gradients = [

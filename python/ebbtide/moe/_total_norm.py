@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._errors import Error
+from .._base.errors import Error
 from ._collectives import gather_json
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import ebbtide
 import pytest
 from ebbtide import Policy
 from ebbtide._config import megatron
-from ebbtide._policy import priorities
+from ebbtide._pager.policy import priorities
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from training import LanguageModel, train

@@ -6,7 +6,7 @@ import gpu_step_time
 import pytest
 import registry
 import rig
-from ebbtide import _doctor
+from ebbtide._cli import doctor
 from gpu_step_time import Outcome
 
 CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_NO_DEVICE = 2, 100
@@ -49,8 +49,8 @@ def test_the_target_is_set_by_the_step_or_the_busier_direction(moved, seconds):
 
 
 def test_the_doctor_describes_the_device(monkeypatch):
-    monkeypatch.setattr(_doctor, "_LINK_PROBE_BYTES", 1 << 20)
-    findings = dict(_doctor._devices())
+    monkeypatch.setattr(doctor, "_LINK_PROBE_BYTES", 1 << 20)
+    findings = dict(doctor._devices())
     assert findings["CUDA driver"].startswith("for CUDA 13.")
     assert findings["  cuda:0"] == "Mock GPU, 80 GiB"
     assert re.fullmatch(r".*iB/s from cuda:0 to pinned memory, .*iB/s back", findings["  link"])
@@ -66,4 +66,4 @@ def test_the_doctor_describes_the_device(monkeypatch):
 )
 def test_the_doctor_says_what_is_wrong(failure, label, words):
     with rig.settings(**failure):
-        assert words in dict(_doctor._devices())[label]
+        assert words in dict(doctor._devices())[label]

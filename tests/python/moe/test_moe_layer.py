@@ -4,7 +4,8 @@ import weakref
 
 import pytest
 import torch
-from ebbtide import _paging, moe
+from ebbtide import moe
+from ebbtide._pager import paging
 from torch.utils.checkpoint import checkpoint
 
 VARIANTS = [
@@ -155,13 +156,13 @@ def test_experts_are_asked_for_one_by_one_and_idle_ones_never(monkeypatch):
     layer.expert_bias[[1, 4]] = 5
     events = []
     index = {matrix.data_ptr(): e for e, matrix in enumerate(layer.experts.weight1)}
-    resident = _paging.resident
+    resident = paging.resident
 
     def note(first, second):
         events.append(f"hold {index[first.data_ptr()]}")
         return resident(first, second)
 
-    monkeypatch.setattr(_paging, "resident", note)
+    monkeypatch.setattr(paging, "resident", note)
     for e in (1, 4):
         layer.experts.weight1[e].register_post_accumulate_grad_hook(
             lambda _, e=e: events.append(f"gradient {e}")

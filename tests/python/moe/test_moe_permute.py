@@ -5,7 +5,8 @@ import random
 import moe_reference as reference
 import pytest
 import torch
-from ebbtide import _paging, moe
+from ebbtide import moe
+from ebbtide._pager import paging
 from ebbtide.moe import _buffers, _operators, _portable
 from torch.utils.checkpoint import checkpoint
 
@@ -346,6 +347,6 @@ class TestReusedPages:
 
     def test_it_steps_aside_for_a_session(self, permute, monkeypatch):
         permute()
-        monkeypatch.setattr(_paging, "is_open", lambda: True)
+        monkeypatch.setattr(paging, "is_open", lambda: True)
         permute()
         assert not _buffers._storages

@@ -1,0 +1,1 @@
+"""What every other layer uses. It knows nothing of sessions."""

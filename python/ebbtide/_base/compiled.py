@@ -1,0 +1,154 @@
+"""What `torch.compile` changes: a graph has no hooks inside, so its module is paged as a whole."""
+
+import sys
+import traceback
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar, cast
+from unittest import mock
+
+import torch
+from torch import nn
+
+from .. import _native
+from .errors import BudgetError
+from .layers import Rule
+
+Hook = Callable[[nn.Module], None]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_COMPILER_BYTES = 512 << 20
+
+
+def is_compiled(module: nn.Module) -> bool:
+    forward = module.forward
+    return module._compiled_call_impl is not None or (
+        hasattr(forward, "_torchdynamo_orig_callable")
+        and not getattr(forward, "_torchdynamo_disable", False)
+    )
+
+
+def anything_compiled() -> bool:
+    return bool(torch._dynamo.convert_frame.output_codes.seen)
+
+
+def is_inside_compiled_code() -> bool:
+    """Whether a compiled function has called this code, at a graph break."""
+    callers = traceback.walk_stack(None) if anything_compiled() else ()
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in callers)
+
+
+def untraced(hook: _Function) -> _Function:
+    """For a hook that may be called from a compiled function."""
+    return cast(_Function, torch.compiler.disable(hook))
+
+
+def outside_graphs(hook: Hook) -> Callable[..., None]:
+    """A module hook that is left out of graphs, and runs as it is everywhere else."""
+    run = untraced(hook)
+
+    def module_hook(module: nn.Module, *_: object) -> None:
+        if not (torch.compiler.is_compiling() or type(module._compiled_call_impl) is _Hooked):
+            run(module)
+
+    # Or the hook of a compiled module would be compiled as a function of its own, to nothing.
+    torch._dynamo.eval_frame.skip_code(module_hook.__code__)
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hook")
+    return module_hook
+
+
+def _make_room_to_compile() -> None:
+    """The compiler grows the heap by far more than the margin, between two hooks."""
+    _native.vacate(_COMPILER_BYTES)
+
+
+@contextmanager
+def before_compiled_code(run: Callable[[], None], compile: Callable[[], None]) -> Iterator[None]:
+    """Call these before a compiled function checks its inputs, and before one is compiled."""
+    frames, callbacks = torch._dynamo.eval_frame, torch._dynamo.callback.callback_handler
+    choose = frames._callback_from_stance
+
+    def run_and_choose(callback: Any) -> Any:
+        if callback is not None:
+            run()
+        return choose(callback)
+
+    def on_start(*_: object) -> None:
+        compile()
+        _make_room_to_compile()
+
+    frames.skip_code(run_and_choose.__code__)
+    callbacks.register_start_callback(on_start)
+    try:
+        with mock.patch.object(frames, "_callback_from_stance", run_and_choose):
+            yield
+    finally:
+        with suppress(ValueError):  # torch.compiler.reset() has removed it
+            callbacks.remove_start_callback(on_start)
+
+
+def let_export_pass_hooks(undo: ExitStack) -> None:
+    """Where there is any process-wide module hook, a strict export refuses its own wrapper."""
+    exporting = sys.modules.get("torch._dynamo.functional_export")
+    if wrapper := getattr(exporting, "ModuleToTrace", None):
+        trusted = torch._dynamo.variables.misc.produce_trampoline_autograd_apply
+        undo.enter_context(mock.patch.object(wrapper.forward, "_origin", trusted, create=True))
+
+
+class _Hooked:
+    """Stands in for a module's compiled call. Copies and pickles of the module leave it out."""
+
+    def __init__(self, module: nn.Module, enter: Hook, leave: Hook) -> None:
+        self.call: Any = module._compiled_call_impl
+        self._module, self._enter, self._leave = module, enter, leave
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.call(*args, **kwargs)
+        try:
+            self._enter(self._module)
+            return self.call(*args, **kwargs)
+        finally:
+            self._leave(self._module)
+
+
+class Graphs:
+    """A session's compiled modules."""
+
+    def __init__(self, enter: Hook, leave: Hook) -> None:
+        self._hooks = untraced(enter), untraced(leave)
+        self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._any_spans_layers = False
+
+    def hook(self, modules: Iterable[nn.Module]) -> None:
+        """Where one of PyTorch's own modules is compiled in place, its graph swallows its hooks."""
+        for module in modules:
+            call = module._compiled_call_impl
+            if call is not None and type(call) is not _Hooked:
+                module._compiled_call_impl = _Hooked(module, *self._hooks)
+                self._hooked.add(module)
+
+    def remove(self) -> None:
+        for module in self._hooked:
+            if type(hooked := module._compiled_call_impl) is _Hooked:
+                module._compiled_call_impl = hooked.call
+
+    def notice(self, module: nn.Module, rules: Mapping[nn.Module, Rule]) -> None:
+        """This compiled module is about to run."""
+        if not self._any_spans_layers:
+            layers = (part for part in module.modules() if part in rules and rules[part].is_layer)
+            self._any_spans_layers = len(list(layers)) > 1
+
+    @contextmanager
+    def advising(self) -> Iterator[None]:
+        try:
+            yield
+        except BudgetError as error:
+            if not self._any_spans_layers:
+                raise
+            raise BudgetError(
+                f"{error}. The model is compiled as a whole, and a graph needs all its weights and "
+                "saved tensors at once: compile it layer by layer instead, with layer.compile()"
+            ) from None

@@ -1,0 +1,150 @@
+"""Translates between tensors and the addresses, ranges and codes that the C library takes."""
+
+import enum
+import functools
+import sys
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+
+from .. import _native
+
+#: The address of a storage, and the offset and size of a part of it, in bytes.
+ByteRange = tuple[int, int, int]
+
+#: EBB_SMALLEST_BLOCK_BYTES: anything smaller stays on the C heap.
+SMALLEST_BLOCK_BYTES = 32 << 10
+
+#: ebb_dtype
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+
+class Role(enum.IntEnum):
+    """ebb_role"""
+
+    PARAMETER = 1
+    GRADIENT = 2
+    OPTIMIZER = 3
+
+
+class Activity(enum.IntEnum):
+    """ebb_activity"""
+
+    IDLE = 0
+    AWAITING_BACKWARD = 1
+    EVALUATING = 2
+    FORWARD = 3
+    BACKWARD = 4
+    UPDATING = 5
+
+
+def is_ordinary(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether this is a tensor whose elements are simply bytes, on whatever device."""
+    return (
+        isinstance(value, torch.Tensor)
+        and not torch.nn.parameter.is_lazy(value)
+        and plain_type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
+        and not value._is_zerotensor()
+        and torch._C._has_storage(value)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    )
+
+
+def is_plain(value: object) -> TypeGuard[torch.Tensor]:
+    return is_ordinary(value) and value.is_cpu
+
+
+def plain_type(tensor: torch.Tensor) -> Any:
+    """What a tensor's type is when no session guards it, or pages it on a device."""
+    return getattr(type(tensor), "_ebbtide_stands_for", type(tensor))
+
+
+def is_movable(value: object) -> TypeGuard[torch.Tensor]:
+    return is_plain(value) and value.untyped_storage().nbytes() >= SMALLEST_BLOCK_BYTES
+
+
+def has_other_holders(tensor: torch.Tensor, *, tensors: int = 1) -> bool:
+    """Whether its storage is held by more than so many tensors. An array holds it through one."""
+    uses, references = _holders(tensor)
+    own_uses, own_references = _holders_when_alone()
+    return uses >= own_uses + tensors or references > own_references
+
+
+def _holders(tensor: torch.Tensor) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+@functools.cache
+def _holders_when_alone() -> tuple[int, int]:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return _holders(torch.empty(1, device="cpu"))
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Unlike an address, it stays when the bytes leave a device."""
+    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+
+
+def byte_range(tensor: torch.Tensor) -> ByteRange:
+    """From a tensor's first element to its last."""
+    count = tensor.numel()
+    if count and not tensor.is_contiguous():
+        count = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    width = tensor.element_size()
+    return storage_address(tensor), int(tensor.storage_offset()) * width, count * width
+
+
+class Layout(NamedTuple):
+    """All that makes a tensor of a storage."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Layout":
+        return cls(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.strides)
+
+
+def storage_of(memory: "_native.Memory") -> torch.UntypedStorage:
+    return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill their range, in any order, with no gap and no overlap."""
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length > 1 and stride != expected:
+            return False
+        expected *= length
+    return True
+
+
+def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tensor.stride() if is_dense(tensor) else contiguous_strides(tensor.shape)
+
+
+def has_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
+    """The stride of a dimension of one element means nothing."""
+    own = tensor.stride()
+    return own == strides or all(
+        length <= 1 or a == b for length, a, b in zip(tensor.shape, own, strides, strict=True)
+    )

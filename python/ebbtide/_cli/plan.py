@@ -1,0 +1,113 @@
+"""Predict a recorded step at another memory budget or disk speed.
+
+The prediction is the planner's, replayed by its simulator. Nothing is trained.
+"""
+
+import argparse
+from pathlib import Path
+from typing import NamedTuple
+
+from .. import _native
+from .._base.errors import BudgetError
+from .._base.sizes import format_size, parse_size
+from .._trace.file import read_trace
+from .._trace.trace import PHASES, Record, Tier
+
+
+class _Setting(NamedTuple):
+    budget_bytes: int
+    disk: Tier
+
+
+class _Outcome(NamedTuple):
+    step_ns: int
+    stall_ns_by_phase: tuple[int, ...]
+    peak_bytes: int
+    read_bytes: int
+    written_bytes: int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("trace", type=Path, help="a file from Session.save_trace()")
+    parser.add_argument("--memory", metavar="SIZE", help="such as 1GiB (default: as recorded)")
+    parser.add_argument("--disk-speed", metavar="RATE", help="such as 2GB/s (default: as recorded)")
+
+
+def run(options: argparse.Namespace) -> int:
+    record = read_trace(options.trace)
+    recorded = _Setting(record.budget_bytes, record.tiers[-1])
+    asked = _changed(recorded, options.memory, options.disk_speed)
+    least_bytes, phase = _least_budget(record)
+    least = f"{-(-least_bytes // 2**20)}MiB"
+    if asked.budget_bytes < least_bytes:
+        raise BudgetError(
+            f"{format_size(asked.budget_bytes)} is too little for this step: the least budget is "
+            f"--memory {least}, which its {phase} needs"
+        )
+    columns = [
+        _cells("recorded", recorded, _measured(record)),
+        _cells("predicted", asked, _predicted(record, asked)),
+    ]
+    for label in columns[0]:
+        print(f"{label:<19}" + "".join(f"{column[label]:>13}" for column in columns))
+    print(f"\nThe least budget is {least}, which the {phase} needs.")
+    return 0
+
+
+def _changed(setting: _Setting, memory: str | None, disk_speed: str | None) -> _Setting:
+    if memory is not None:
+        setting = setting._replace(budget_bytes=parse_size(memory, name="--memory"))
+    if disk_speed is not None:
+        rate = _parse_rate(disk_speed)
+        disk = setting.disk._replace(read_bytes_per_s=rate, write_bytes_per_s=rate)
+        setting = setting._replace(disk=disk)
+    return setting
+
+
+def _parse_rate(text: str) -> int:
+    size = text.strip().removesuffix("/s")
+    # A bare 2 would be two bytes a second, and Gb/s is as likely to mean bits.
+    if not size[-1:].isalpha() or "/" in size or size.endswith(("Gb", "Mb", "ps")):
+        raise ValueError(f'--disk-speed={text!r} is not a rate in bytes: write it as "2GB/s"')
+    return parse_size(size, name="--disk-speed")
+
+
+def _reserve_bytes(record: Record) -> int:
+    return max(record.budget_bytes - record.tiers[0].capacity_bytes, 0)
+
+
+def _least_budget(record: Record) -> tuple[int, str]:
+    need_bytes, point = _native.plan_need(record.points, record.pieces, record.uses)
+    return need_bytes + _reserve_bytes(record), PHASES[record.points[point].phase]
+
+
+def _measured(record: Record) -> _Outcome:
+    end = record.samples[-1]
+    stalls_ns = record.stall_ns_by_phase()
+    return _Outcome(record.step_ns, stalls_ns, record.peak_bytes, end.read_bytes, end.written_bytes)
+
+
+def _predicted(record: Record, setting: _Setting) -> _Outcome:
+    tiers = [*record.tiers[:-1], setting.disk]
+    tiers[0] = tiers[0]._replace(capacity_bytes=setting.budget_bytes - _reserve_bytes(record))
+    trace = record.points, record.pieces, record.uses
+    return _Outcome(*_native.plan_forecast(*trace, tiers, record.margin_bytes, record.strategy))
+
+
+def _cells(heading: str, setting: _Setting, outcome: _Outcome) -> dict[str, str]:
+    stalls_ns = zip(PHASES, outcome.stall_ns_by_phase, strict=True)
+    return {
+        "": heading,
+        "budget": format_size(setting.budget_bytes),
+        "disk read speed": f"{setting.disk.read_bytes_per_s / 1e9:.3g} GB/s",
+        "disk write speed": f"{setting.disk.write_bytes_per_s / 1e9:.3g} GB/s",
+        "step time": _format_time(outcome.step_ns),
+        **{f"stalled in {phase}": _format_time(stall_ns) for phase, stall_ns in stalls_ns},
+        "peak memory": format_size(outcome.peak_bytes),
+        "read": format_size(outcome.read_bytes),
+        "written": format_size(outcome.written_bytes),
+    }
+
+
+def _format_time(time_ns: int) -> str:
+    return f"{time_ns / 1e9:.3f} s"

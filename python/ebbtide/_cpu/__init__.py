@@ -1,0 +1,1 @@
+"""The memory of a model that computes on the CPU."""

@@ -1,0 +1,1 @@
+"""Turns PyTorch's hooks into a memory's events."""

@@ -1,0 +1,48 @@
+"""Autocast keeps its low-precision copy of every weight until its block ends. Those must move too.
+
+Switching that cache off would change the gradient of a weight that is used twice.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._base.tensors import Role
+from .._pager.memory import Tier
+
+_autograd: Any = torch._C._autograd
+
+
+def is_caching() -> bool:
+    return torch._C._is_any_autocast_enabled() and torch.is_autocast_cache_enabled()
+
+
+def declare_if_cast(tier: Tier, tensor: torch.Tensor) -> None:
+    """Page a copy of a weight as the weight is paged."""
+    node: Any = (tensor if tensor._base is None else tensor._base).grad_fn
+    if node is not None and node.name() == "ToCopyBackward0" and tier.is_movable(tensor):
+        weight = getattr(node.next_functions[0][0], "variable", None)
+        if isinstance(weight, torch.nn.Parameter):
+            tier.declare(tensor, Role.PARAMETER, id(weight) + 1)
+
+
+def watch_casts(tier: Tier) -> Callable[[], None] | None:
+    """See the copies that a module is about to make. Call the result when it is done."""
+    if not torch.is_grad_enabled():
+        torch.set_autocast_cache_enabled(False)  # with no gradient, it changes no result
+        return lambda: torch.set_autocast_cache_enabled(True)
+    hooks = _autograd._top_saved_tensors_default_hooks(False)
+    if hooks is None or not _autograd._saved_tensors_hooks_is_enabled():
+        return None
+    pack, unpack = hooks
+
+    @functools.wraps(pack)  # so that others see whose hook it is
+    def declare_and_pack(tensor: torch.Tensor) -> object:
+        declare_if_cast(tier, tensor)
+        return pack(tensor)
+
+    # On top of ours or of a checkpoint's, whichever has the say.
+    _autograd._push_saved_tensors_default_hooks(declare_and_pack, unpack)
+    return _autograd._pop_saved_tensors_default_hooks  # type: ignore[no-any-return]

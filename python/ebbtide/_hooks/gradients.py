@@ -1,0 +1,117 @@
+"""Tells the runtime when a backward pass begins and ends, and what it does to gradients."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from .._base.compiled import untraced
+from .._base.tensors import Role
+from .._pager.memory import Tier
+from .._pager.pending import Pending
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _is_own(gradient: torch.Tensor) -> bool:
+    """A view is part of someone's buffer, such as a bucket of DDP's, that other threads write."""
+    return gradient._base is None
+
+
+def _queue_callback(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(untraced(callback))
+
+
+class BackwardWatcher:
+    def __init__(
+        self, tier: Tier, pending: Pending, on_begin: Callable[[], None], on_end: Callable[[], None]
+    ) -> None:
+        self._tier, self._pending = tier, pending
+        #: For the operators that others run at the end of the next backward pass.
+        self.ending_mode: TorchDispatchMode | None = None
+        self._on_begin, self._on_end = on_begin, on_end
+        self._ending: Callable[[], object] = lambda: None
+        self._accumulating: dict[int, object] = {}
+        self._kept: tuple[object, list[torch.Tensor]] = (None, [])
+        # By TensorImpl, which has the hooks. Nothing here may refer to a parameter, even weakly:
+        # `swap_tensors` would refuse it.
+        self._hooks: dict[int, tuple[weakref.ref[Any], RemovableHandle, RemovableHandle]] = {}
+        self._before = unserializable_hook(untraced(self._before_accumulating))
+        self._after = untraced(self._after_accumulating)
+
+    def notice(self) -> None:
+        """Called by every hook that may be the first of a backward pass."""
+        if self._kept[1] and self._kept[0] is not torch._C._current_autograd_node():
+            self._kept = (None, [])
+        if self._ending() is not None or not in_backward():
+            return
+
+        def first_callback() -> None:
+            mode, self.ending_mode = self.ending_mode, None
+            if mode is not None:
+                torch._C._push_on_torch_dispatch_stack(mode)  # the engine restores the stack
+            _queue_callback(end)  # which puts it after those of DDP and FSDP
+
+        def end() -> None:
+            self._ending = lambda: None
+            self._accumulating.clear()
+            self._kept = (None, [])
+            self._on_end()
+
+        # Only the engine holds the callback, so it also goes when a backward pass fails.
+        self._ending = weakref.ref(end)
+        self._accumulating.clear()
+        _queue_callback(first_callback)
+        self._on_begin()
+
+    def keep_for_this_node(self, tensors: list[torch.Tensor]) -> None:
+        """Until a hook finds that backward has gone on."""
+        if in_backward():
+            self._kept = (torch._C._current_autograd_node(), tensors)
+
+    def watch(self, parameter: Any) -> None:
+        key = parameter._cdata
+        if key in self._hooks or not (parameter.requires_grad and parameter.is_leaf):
+            return
+        if self._after in (parameter._post_accumulate_grad_hooks or {}).values():
+            # After `swap_tensors`, these tables serve the TensorImpl that it had before.
+            parameter._backward_hooks = parameter._post_accumulate_grad_hooks = None
+        handles = (
+            parameter.register_hook(self._before),
+            parameter.register_post_accumulate_grad_hook(self._after),
+        )
+        hooks = parameter._post_accumulate_grad_hooks
+        self._hooks[key] = (weakref.ref(hooks, lambda _: self._hooks.pop(key, None)), *handles)
+
+    def declare(self, gradient: torch.Tensor, key: int) -> bool:
+        """Let the gradient of the parameter with this id leave, if nobody else relies on it."""
+        return _is_own(gradient) and self._tier.declare(gradient, Role.GRADIENT, key)
+
+    def _before_accumulating(self, _: torch.Tensor) -> None:
+        self.notice()
+        parameter = getattr(torch._C._current_autograd_node(), "variable", None)
+        if parameter is None:
+            return
+        gradient, key = parameter.grad, id(parameter)
+        self._pending.finish_for([gradient])
+        if self._tier.is_movable(gradient) and self.declare(gradient, key):
+            self._accumulating[key] = self._tier.hold([gradient], key=key, write=True)
+
+    def _after_accumulating(self, parameter: torch.Tensor) -> None:
+        gradient, key = parameter.grad, id(parameter)
+        self._accumulating.pop(key, None)
+        if self._tier.is_movable(gradient) and _is_own(gradient) and not gradient.requires_grad:
+            self._tier.gradient_ready(gradient, key)
+
+    def remove(self) -> None:
+        for _, *handles in list(self._hooks.values()):
+            for handle in handles:
+                handle.remove()
+        self._hooks.clear()
+        self._kept = (None, [])
+        self._accumulating.clear()

@@ -1,0 +1,51 @@
+"""Tells whether two runs made the same bits, without keeping them or waiting for a device."""
+
+import functools
+
+import torch
+
+from ..._base.errors import Error
+from ..._base.tensors import is_dense
+from ..gradients import in_backward
+
+# A prime, so that rows of a usual width do not line up, and moving one changes the sums.
+_SUM_COUNT = 1021
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+class Fingerprint:
+    """Sums of the tensors' bits. Those of integers are exact, in whatever order they are added."""
+
+    def __init__(self) -> None:
+        self._sums: dict[torch.device, torch.Tensor] = {}
+
+    def add(self, tensor: torch.Tensor, *, only_start: bool = False) -> None:
+        if not tensor.numel() or tensor.is_meta or (only_start and not is_dense(tensor)):
+            return
+        dense = tensor.detach() if is_dense(tensor) else tensor.detach().contiguous()
+        count = min(dense.numel(), _SUM_COUNT) if only_start else dense.numel()
+        words = dense.as_strided((count,), (1,)).view(_INTEGERS[min(dense.itemsize, 4)])
+        rows, rest = divmod(len(words), _SUM_COUNT)
+        # In the words' own type, which wraps around: a wider one would need a copy.
+        sums = words[: len(words) - rest].view(rows, _SUM_COUNT).sum(0, dtype=words.dtype)
+        sums[:rest] += words[len(words) - rest :]
+        earlier = self._sums.get(sums.device)
+        self._sums[sums.device] = sums.long() if earlier is None else sums.add(earlier, alpha=3)
+
+    def check(self, first: "Fingerprint", complaint: str) -> None:
+        """Raises Error if they differ: on a device only once backward has queued all its work."""
+        for device, sums in self._sums.items():
+            check = functools.partial(_check, (sums == first._sums[device]).all(), complaint)
+            if _can_wait_for(device) or not in_backward():
+                check()
+            else:
+                torch.autograd.Variable._execution_engine.queue_callback(check)
+
+
+def _can_wait_for(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def _check(is_equal: torch.Tensor, complaint: str) -> None:
+    if not is_equal:
+        raise Error(complaint)

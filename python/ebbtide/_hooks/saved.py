@@ -1,0 +1,158 @@
+"""What autograd keeps in place of a tensor that it saves for backward.
+
+With no hooks, autograd keeps an operator's input itself, and so sees its attributes and whatever
+`.data` it has been given since. Of an output it keeps only the data. Both are imitated here.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._base.tensors import Layout, plain_type
+from .._pager.memory import Stored, Tier
+
+_NOTHING = torch.empty(0, device="cpu")
+# Beyond so many, the oldest are followed only weakly, so that each look stays short.
+_MOST_HELD = 64
+
+
+def unseen_by_modes(tensor: torch.Tensor) -> AbstractContextManager[object]:
+    """For operators that only make aliases of it, which a checkpoint's mode would count."""
+    is_own = plain_type(tensor) in (torch.Tensor, nn.Parameter)
+    return torch._C._DisableTorchDispatch() if is_own else nullcontext()
+
+
+class Original:
+    """An input, followed weakly once nobody else holds it: only then can its storage leave."""
+
+    __slots__ = ("_place", "_reference", "_tier", "attributes", "held", "kind", "last_data")
+
+    def __init__(self, tensor: torch.Tensor, tier: Tier | None) -> None:
+        """`tier` is the one that has stored its data, if any."""
+        self.held: torch.Tensor | None = tensor
+        self.kind, self.attributes = plain_type(tensor), tensor.__dict__
+        self.last_data: torch.Tensor | None = None
+        self._tier, self._place = tier, tier and _place(tensor, tier)
+        self._reference: weakref.ref[torch.Tensor] | None = None
+
+    def alive(self) -> torch.Tensor | None:
+        return self._reference() if self._reference else self.held
+
+    def unstored_data(self) -> torch.Tensor | None:
+        """Its present data, unless that is what was stored."""
+        tensor = self.alive()
+        if tensor is None:
+            return self.last_data
+        if self._tier and _place(tensor, self._tier) == self._place:
+            return None
+        with unseen_by_modes(tensor):
+            return tensor.detach()
+
+    def let_go(self) -> None:
+        if self.held is not None:
+            with torch._C.DisableTorchFunction():
+                self.last_data = self.unstored_data()
+            self._reference, self.held = weakref.ref(self.held), None
+
+
+def _place(tensor: torch.Tensor, tier: Tier) -> object:
+    return tier.storage_key(tensor), Layout.of(tensor)
+
+
+class Originals:
+    """Holds a pass's inputs until nobody else does, to see the last `.data` of each."""
+
+    def __init__(self, tier: Tier) -> None:
+        self._tier = tier
+        self._held: dict[int, list[Original]] = {}
+
+    def follow(self, tensor: torch.Tensor, *, is_stored: bool) -> Original:
+        original = Original(tensor, self._tier if is_stored else None)
+        if not isinstance(tensor, nn.Parameter):  # which its model holds anyway
+            self._held.setdefault(id(tensor), []).append(original)
+        return original
+
+    def let_go(self, *, of_all: bool = False) -> None:
+        excess = len(self._held) if of_all else len(self._held) - _MOST_HELD
+        for age, (key, originals) in enumerate(list(self._held.items())):
+            # The one reference more is the argument.
+            if age < excess or sys.getrefcount(originals[0].held) <= len(originals) + 1:
+                for original in self._held.pop(key):
+                    original.let_go()
+
+
+def _is_output(tensor: torch.Tensor) -> bool:
+    """Whether it was made by the very operator that is saving it. This misses the output of a
+    Function that has called another, so what it calls an input must not be held for good."""
+    node: Any = tensor.grad_fn
+    return node is not None and node._sequence_nr() + 1 >= torch._C._autograd._get_sequence_nr()
+
+
+class SavedTensor:
+    """One saved tensor: kept as it is, or as a view of a `Stored`."""
+
+    __slots__ = (
+        "_alias",
+        "_is_itself",
+        "_layout",
+        "_original",
+        "_stored",
+        "_version",
+        "is_second_order",
+    )
+
+    def __init__(self, tensor: torch.Tensor, stored: Stored | None, originals: Originals) -> None:
+        self._is_itself = stored is None and tensor.is_leaf
+        self._version, self._stored = tensor._version, stored
+        self._original: Original | None = None
+        #: Saved by a node's backward, under `create_graph`.
+        self.is_second_order = False
+        if self._is_itself:
+            self._alias = tensor
+            return
+        with unseen_by_modes(tensor):
+            # It shares the version counter, and unlike an output makes no cycle with its node.
+            self._alias = tensor.detach()
+        if stored is not None:
+            self._layout = Layout.of(tensor)
+            self._alias.data = _NOTHING
+        if not _is_output(tensor):
+            self._original = originals.follow(tensor, is_stored=stored is not None)
+
+    def unpack(self, fetch: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """`fetch` gives an alias, in memory, of data that has replaced what was stored."""
+        self._check_version()
+        present = self._original.unstored_data() if self._original else None
+        if self._stored is None:
+            return self._alias if present is None else present
+        with unseen_by_modes(self._alias):
+            tensor = self._alias.detach()
+            tensor.data = (
+                self._layout.on(self._stored.fetch()) if present is None else fetch(present)
+            )
+        return tensor
+
+    def as_saved(self, unpacked: torch.Tensor) -> torch.Tensor:
+        """The Python object that autograd would have given back with no hooks."""
+        if self._original is None:
+            return self._alias if self._is_itself else unpacked
+        if (alive := self._original.alive()) is not None:
+            return alive
+        if type(unpacked) is torch.Tensor:
+            unpacked.__class__, unpacked.__dict__ = self._original.kind, self._original.attributes
+        return unpacked
+
+    def _check_version(self) -> None:
+        """Saved-tensor hooks switch autograd's own check off."""
+        if self._alias._version != self._version:
+            shape = self._alias.shape if self._stored is None else self._layout.shape
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a tensor of shape {list(shape)} is at version "
+                f"{self._alias._version}; expected version {self._version} instead"
+            )

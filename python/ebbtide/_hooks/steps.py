@@ -1,0 +1,61 @@
+"""Tells the runtime when any optimizer steps, and so where one training step ends."""
+
+import torch
+
+from .._base.compiled import Graphs
+from .._base.errors import BudgetError, Error, StorageError
+from .._base.ranks import local
+from .._base.tensors import Activity, Role
+from .._pager.memory import Tier
+
+
+class StepWatcher:
+    def __init__(self, tier: Tier, graphs: Graphs) -> None:
+        self._tier, self._graphs = tier, graphs
+        self._late_error: Error | None = None
+        #: Until there is one, a step ends with its backward.
+        self.has_optimizer = False
+
+    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
+        """Page the state that this optimizer has so far."""
+        self.has_optimizer = True
+        states = (state for state in optimizer.state.values() if isinstance(state, dict))
+        values = [local(value) for state in states for value in state.values()]
+        self._tier.adopt(values, Role.OPTIMIZER)
+
+    def before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self.has_optimizer = True
+        self._tier.begin(Activity.IDLE, True)
+        if not _pages_itself(optimizer):
+            self._tier.vacate()
+
+    def after_step(
+        self, optimizer: torch.optim.Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
+        try:
+            if not _pages_itself(optimizer):
+                self.adopt(optimizer)
+            self.end_step()
+        except StorageError as error:
+            self.raise_later(error)
+        except BudgetError as error:
+            if not any(map(callable, (*args[1:], kwargs.get("closure")))):
+                raise
+            self.raise_later(error)  # a closure would make new gradients, and so a second step
+
+    def raise_later(self, error: Error) -> None:
+        """The step is taken. An error from it now would make the caller take it again."""
+        self._late_error = error.with_traceback(None)
+
+    def end_step(self) -> None:
+        with self._graphs.advising():
+            self._tier.end_step()
+
+    def raise_late_error(self) -> None:
+        error, self._late_error = self._late_error, None
+        if error:
+            raise error
+
+
+def _pages_itself(optimizer: torch.optim.Optimizer) -> bool:
+    return getattr(optimizer, "_ebbtide_pages_itself", False)

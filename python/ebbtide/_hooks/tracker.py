@@ -1,0 +1,376 @@
+"""Turns PyTorch's hooks into the runtime's events.
+
+The hooks are the process-wide ones. Hooks on a module would be copied and pickled with it, and
+would make PyTorch's own layers leave their fused paths, and so change the results.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as module_hooks
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import optimizer as optimizer_hooks
+
+from .._base import compiled
+from .._base.compiled import Graphs, anything_compiled, is_compiled, outside_graphs, untraced
+from .._base.layers import Rule, Swap, own_tensors, runs_unknown_code
+from .._base.tensors import Activity, Layout, Role, is_movable, plain_type
+from .._device import second_order
+from .._device.tier import DeviceTier
+from .._pager import paging
+from .._pager.memory import Stored, Tier
+from .._pager.pending import Pending
+from . import autocast, saving_hooks
+from .communication import hold_for_collectives
+from .gradients import BackwardWatcher, in_backward
+from .parallel import is_fully_sharded
+from .saved import Originals, SavedTensor
+from .steps import StepWatcher
+from .sweeps import PagedOperators, page_list_operators
+
+_C: Any = torch._C
+_autograd: Any = torch._C._autograd
+_PLANNED_RULE = Rule()
+_OWN_TYPES = (torch.Tensor, nn.Parameter)
+# The key of the running `_Pass` in PyTorch's thread-local state. Unlike Python's, that state
+# goes along to autograd's thread, where a backward pass on a device ends.
+_ENCLOSING = "ebbtide.pass"
+
+
+@dataclass(slots=True)
+class _Call:
+    """A module's forward, while it runs."""
+
+    module: nn.Module
+    rule: Rule
+    hold: object = None
+    undo: Callable[[], None] | None = None
+
+    def end(self) -> None:
+        undo, self.undo, self.hold = self.undo, None, None
+        if undo:
+            undo()
+
+
+@dataclass(slots=True, weakref_slot=True)
+class _Pass:
+    """The outermost of them."""
+
+    activity: Activity
+    hooks_saving: bool
+    originals: Originals
+    calls: list[_Call] = field(default_factory=list)
+
+
+class _ThreadState(threading.local):
+    current: _Pass | None = None
+
+
+def _enclosing_pass() -> _Pass | None:
+    """The forward from which this backward pass was called, on whichever thread."""
+    found = _C._get_obj_in_tls(_ENCLOSING)() if _C._is_key_in_tls(_ENCLOSING) else None
+    return found if found and found.calls else None
+
+
+class Tracker:
+    def __init__(self, tier: Tier) -> None:
+        self.tier = tier
+        self.pending = Pending(tier)
+        self.backward = BackwardWatcher(
+            tier, self.pending, self._begin_backward, self._end_backward
+        )
+        self.rules: weakref.WeakKeyDictionary[nn.Module, Rule] = weakref.WeakKeyDictionary()
+        self.graphs = Graphs(self._enter, self._leave)
+        self.steps = StepWatcher(tier, self.graphs)
+        #: Passes are trial runs, which later steps will not repeat.
+        self.rehearsing = False
+        self._thread = _ThreadState()
+        self._layers_run = 0
+        self._recomputed: list[object] = []
+        self._fully_sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.saving_hooks = untraced(self._pack), untraced(self._unpack)
+        saving_hooks.mark_as_ours(self.saving_hooks[0])
+        saving_hooks.give_functions_their_tensors()
+        #: What `remove` undoes.
+        self.hooks = ExitStack()
+        for handle in (
+            module_hooks.register_module_parameter_registration_hook(self._register),
+            module_hooks.register_module_module_registration_hook(self._register_child),
+            module_hooks.register_module_forward_pre_hook(outside_graphs(self._enter)),
+            module_hooks.register_module_forward_hook(
+                outside_graphs(self._leave), always_call=True
+            ),
+            optimizer_hooks.register_optimizer_step_pre_hook(untraced(self.steps.before_step)),
+            optimizer_hooks.register_optimizer_step_post_hook(untraced(self.steps.after_step)),
+        ):
+            self.hooks.callback(handle.remove)
+        self.hooks.callback(page_list_operators(self))
+        saving_hooks.let_transforms_pass(self.hooks)
+        compiled.let_export_pass_hooks(self.hooks)
+        if isinstance(tier, DeviceTier):
+            from .._device.export import let_export_see_parameters  # which is slow to import
+
+            let_export_see_parameters(self, self.hooks)
+        self.hooks.enter_context(
+            compiled.before_compiled_code(self._before_compiled_call, self._finish_changes)
+        )
+        self.hooks.callback(hold_for_collectives(self))
+        self.hooks.callback(self.graphs.remove)
+        self.hooks.callback(self.backward.remove)
+
+    def remove(self) -> None:
+        self._abandon_pass()
+        self._recomputed.clear()
+        self.hooks.close()
+
+    def hold(self, tensors: Sequence[object], *, write: bool = False, key: int = 0) -> object:
+        """Keeps tensors in memory, and up to date, for as long as the result lives."""
+        self.backward.notice()
+        self.pending.finish_for(tensors)
+        return self.tier.hold(list(filter(self.tier.is_movable, tensors)), key=key, write=write)
+
+    @contextmanager
+    def holding(self, tensors: Sequence[object], *, write: bool, key: int = 0) -> Iterator[None]:
+        # In a list, to let go even while a traceback keeps this frame alive.
+        holds = [self.hold(tensors, write=write, key=key)]
+        # Whoever asks may keep the address, and so counts as a holder.
+        holds += [t.untyped_storage() for t in filter(is_movable, tensors)]
+        try:
+            yield
+        finally:
+            holds.clear()
+
+    @contextmanager
+    def apart(self, activity: Activity) -> Iterator[None]:
+        """Between passes, makes a pass of some other work, so that its tensors stream."""
+        if self._thread.current is not None or in_backward():
+            yield
+            return
+        self.tier.begin(activity)
+        try:
+            yield
+        finally:
+            self.tier.begin(Activity.IDLE)
+
+    def may_defer(self) -> bool:
+        """Whether a change may wait behind guards, for which compiled code is compiled anew."""
+        return not compiled.is_inside_compiled_code()
+
+    def finish_updates(self) -> None:
+        """Make the pending updates now. Between steps they stream as a pass of their own."""
+        if self.pending.has_updates:
+            with self.apart(Activity.EVALUATING):
+                self.pending.finish_updates()
+
+    def _finish_changes(self) -> None:
+        self.finish_updates()
+        self.pending.finish_all()
+
+    def _before_compiled_call(self) -> None:
+        """Which tensors it takes is not known. Inside a module, they will be that module's."""
+        if not self.pending:
+            return
+        current = self._thread.current
+        if current and current.calls:
+            self.pending.finish_for(current.calls[-1].module.parameters())
+        else:
+            self._finish_changes()
+
+    def _register(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        tier = self.tier
+        if tier.is_movable(parameter) and tier.declare(parameter, Role.PARAMETER, id(parameter)):
+            tier.vacate()
+
+    def _register_child(self, module: nn.Module, name: str, child: nn.Module | None) -> None:
+        if self.pending and torch.compiler.is_exporting():  # it wraps the model before it traces
+            self._finish_changes()
+        if isinstance(module, DistributedDataParallel) and child is not None:
+            # It is about to make its buckets, which another thread will write.
+            self.tier.expect_unmovable(sum(p.nbytes for p in child.parameters() if p.requires_grad))
+
+    # Forward
+
+    def _enter(self, module: nn.Module) -> None:
+        current = self._thread.current
+        if current and (not current.calls or current.calls[0].module is module):
+            self._abandon_pass()  # KeyboardInterrupt skips the hook that would have ended it
+            current = None
+        if current is None:
+            if next(module.parameters(), None) is None:
+                return  # a loss, or a transform in some loader's thread
+            current = self._begin_pass(module)
+        inherited = current.calls[-1].rule if current.calls else _PLANNED_RULE
+        call = _Call(module, self.rules.get(module, inherited))
+        current.calls.append(call)
+        self._layers_run += call.rule is not inherited and call.rule.is_layer
+
+        current.originals.let_go()
+        if module._modules:
+            self._notice_wrapper(module)
+        with torch._C.DisableTorchFunction():
+            if is_compiled(module):
+                self.graphs.notice(module, self.rules)
+                self._hold_weights(call, [*module.parameters(), *module.buffers()])
+            elif tensors := own_tensors(module):
+                self._hold_weights(call, tensors)
+                if current.activity is not Activity.BACKWARD and autocast.is_caching():
+                    call.undo = autocast.watch_casts(self.tier)
+
+    def _notice_wrapper(self, module: nn.Module) -> None:
+        if isinstance(module, DistributedDataParallel):
+            # At the end of backward it copies its buckets into all the gradients.
+            self.backward.ending_mode = PagedOperators(self)
+            if module.gradient_as_bucket_view and not module._has_rebuilt_buckets:
+                self.pending.finish_updates()  # or the old buckets would live beside the new
+        elif is_fully_sharded(module) and module not in self._fully_sharded:
+            self._fully_sharded.update(module.modules())
+
+    def _is_gathered(self, call: _Call) -> bool:
+        """FSDP gathers a module's weights for each use, and frees them again by itself."""
+        return bool(self._fully_sharded) and call.module in self._fully_sharded
+
+    def _hold_weights(self, call: _Call, tensors: list[torch.Tensor]) -> None:
+        if self._is_gathered(call):
+            return
+        self.pending.finish_for(tensors)
+        movable = list(filter(self.tier.is_movable, tensors))
+        for tensor in movable:
+            self.tier.declare(tensor, Role.PARAMETER, id(tensor))
+            self.backward.watch(tensor)
+        if not getattr(call.module, "_ebbtide_pages_itself", False):
+            write = not self.tier.notices_writes and runs_unknown_code(call.module)
+            call.hold = self.tier.hold(movable, key=id(call.module), write=write)
+
+    def _begin_pass(self, module: nn.Module) -> _Pass:
+        self.steps.raise_late_error()
+        if in_backward():
+            activity = Activity.BACKWARD  # a checkpoint recomputes
+            self.backward.notice()
+            self._recomputed.clear()
+        else:
+            trains = torch.is_grad_enabled() and not self.rehearsing
+            activity = Activity.FORWARD if trains else Activity.EVALUATING
+            self.tier.begin(activity, module in self.rules)
+            if anything_compiled():
+                self.graphs.hook(part for part in self.rules if part is not module)
+        hooks_saving = saving_hooks.may_push()
+        begun = self._thread.current = _Pass(activity, hooks_saving, Originals(self.tier))
+        if isinstance(self.tier, DeviceTier):
+            _C._stash_obj_in_tls(_ENCLOSING, weakref.ref(begun))
+        if hooks_saving:
+            _autograd._push_saved_tensors_default_hooks(*self.saving_hooks)
+        return begun
+
+    def _leave(self, module: nn.Module) -> None:
+        current = self._thread.current
+        if current is None or all(call.module is not module for call in reversed(current.calls)):
+            return
+        while True:
+            call = current.calls.pop()
+            if current.activity is Activity.BACKWARD and not current.hooks_saving:
+                # The checkpoint's own hooks will hand these weights to backward, unseen by us.
+                self._recomputed.append(call.hold)
+            call.end()
+            if call.module is module:
+                break
+        current.originals.let_go()
+        if not current.calls:
+            self._end_pass(current)
+
+    def _end_pass(self, ended: _Pass) -> None:
+        self._abandon_pass()
+        if ended.activity is Activity.BACKWARD:
+            return
+        try:
+            self.pending.finish_updates()
+        finally:
+            evaluated = ended.activity is Activity.EVALUATING
+            with self.graphs.advising():
+                self.tier.begin(Activity.IDLE if evaluated else Activity.AWAITING_BACKWARD)
+
+    def _abandon_pass(self) -> None:
+        """Ctrl-C may have come just before the hooks were pushed, or just after their pop."""
+        current = self._thread.current
+        for call in reversed(current.calls) if current else ():
+            call.end()
+        if current:
+            current.calls.clear()
+            current.originals.let_go(of_all=True)
+        top = current and _autograd._top_saved_tensors_default_hooks(True)
+        if current and current.hooks_saving and top and top[0] is self.saving_hooks[0]:
+            _autograd._pop_saved_tensors_default_hooks()
+        if _C._is_key_in_tls(_ENCLOSING) and hasattr(_C, "_remove_obj_from_tls"):
+            _C._remove_obj_from_tls(_ENCLOSING)  # or the thread would need the GIL as it ends
+        self._thread.current = None
+
+    # Saved tensors
+
+    def _pack(self, tensor: torch.Tensor) -> SavedTensor:
+        current = self._thread.current
+        originals = current.originals if current else Originals(self.tier)
+        with torch._C.DisableTorchFunction():
+            originals.let_go()
+            self.pending.finish_for((tensor,))
+            saved = SavedTensor(tensor, self._store(tensor), originals)
+        if not current:
+            originals.let_go(of_all=True)
+            saved.is_second_order = in_backward()
+        return saved
+
+    def _store(self, tensor: torch.Tensor) -> Stored | None:
+        current = self._thread.current
+        call = current.calls[-1] if current and current.calls else None
+        rule = call.rule if call else _PLANNED_RULE
+        if plain_type(tensor) not in _OWN_TYPES or not self.tier.is_movable(tensor):
+            return None
+        is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+        size_bytes = tensor.untyped_storage().nbytes()
+        if not is_weight and (rule.swap is Swap.NEVER or size_bytes < rule.smallest_bytes):
+            return None
+        if is_weight and call and self._is_gathered(call):
+            return None
+        if is_weight and not self.tier.declare(tensor, Role.PARAMETER, id(tensor)):
+            return None
+        return self.tier.store(tensor, offload=rule.swap is Swap.ALWAYS, layer=self._layers_run)
+
+    def _unpack(self, saved: SavedTensor) -> torch.Tensor:
+        if paging.tracker is self:
+            self.backward.notice()
+        with torch._C.DisableTorchFunction():
+            tensor = saved.unpack(self._fetch)
+        self.pending.finish_for((tensor,))  # one that was saved as `.data` has no version to tell
+        saving_hooks.note_unpacked(saved, tensor)
+        if paging.tracker is self and in_backward() and tensor.is_cuda:
+            self._follow_second_order(saved, tensor)
+        return tensor
+
+    def _follow_second_order(self, saved: SavedTensor, unpacked: torch.Tensor) -> None:
+        """On a device, memory cannot leave while autograd keeps a tensor that it has not packed."""
+        if saving_hooks.may_push():  # with create_graph. The engine pops them after this node.
+            _autograd._push_saved_tensors_default_hooks(*self.saving_hooks)
+        if saved.is_second_order:
+            second_order.page_gradient_of(unpacked, self.tier)
+
+    def _fetch(self, tensor: torch.Tensor) -> torch.Tensor:
+        stored = self._store(tensor) if paging.tracker is self else None
+        return tensor if stored is None else Layout.of(tensor).on(stored.fetch())
+
+    # Backward
+
+    def _begin_backward(self) -> None:
+        self.tier.begin(Activity.EVALUATING if self.rehearsing else Activity.BACKWARD, True)
+
+    def _end_backward(self) -> None:
+        self._recomputed.clear()
+        if enclosing := self._thread.current or _enclosing_pass():
+            self.tier.begin(enclosing.activity)
+        elif self.steps.has_optimizer or self.rehearsing:
+            self.tier.begin(Activity.IDLE)
+        else:
+            self.steps.end_step()

@@ -1,0 +1,1 @@
+"""AdamW, with its clipping and sharding."""

@@ -1,0 +1,423 @@
+"""AdamW, with its state paged under a session."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, overload
+
+import torch
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import ParamsT
+
+from .._base.errors import StorageError
+from .._base.ranks import is_dtensor, local, spread_like
+from .._base.tensors import DTYPE_CODES, Activity, Role
+from .._cpu.update import HostUpdater
+from .._device import DEVICE_UPDATER
+from .._pager import paging, recovery
+from .._pager.memory import STATE_ARRAYS, Update, UpdateOptions, Updater
+from . import dcp
+from .clipping import gradient_norm, scale
+from .sharding import Shards
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_HOST_UPDATER = HostUpdater()
+
+# As PyTorch's AdamW loads a group: what a missing key means, and what it overrides. Whether a state
+# was once capturable changes nothing in it.
+_OLD_GROUP = {"amsgrad": False, "maximize": False}
+_FIXED_KEYS = {"decoupled_weight_decay": True, "capturable": False}
+
+_Hyperparameters = tuple[float, float, float, float, float]
+_Work = tuple[dict[str, Any], torch.Tensor, torch.Tensor]  # a group, a parameter, its gradient
+
+
+class AdamW(torch.optim.Optimizer):
+    """`torch.optim.AdamW` in one fused pass, with the same bits under every budget.
+
+    It takes PyTorch's arguments and exchanges its `state_dict` with PyTorch's optimizer. bf16 and
+    fp16 parameters get fp32 state and fp32 master weights. `foreach` and `fused` change nothing.
+
+    Args:
+        overlap: Under a session, `step()` returns at once, and each parameter is updated just
+            before it is next used, so that the disk works while the next forward computes.
+        shard_state: True, or a process group: each of these ranks, which must hold the same
+            parameters and gradients, keeps the state of only its share of them.
+    """
+
+    _ebbtide_pages_itself = True
+    _overlap = False
+    _shards: Shards | None = None
+    # What a call that raises has done already, so that repeating it does that no second time.
+    _stepped: recovery.UnreturnedCall | None = None
+    _clipped: recovery.UnreturnedCall | None = None
+    _norm: float | None = None
+    _exchanged = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        overlap: bool = False,
+        shard_state: "bool | ProcessGroup" = False,
+    ) -> None:
+        if shard_state is not False:
+            if overlap:
+                raise ValueError(
+                    "shard_state cannot be combined with overlap: the ranks must exchange "
+                    "parameters in one order, and an overlapped update is made at its first use"
+                )
+            self._shards = Shards(shard_state)
+        for name, value in (("lr", lr), ("weight_decay", weight_decay)):
+            if not value >= 0:
+                raise ValueError(f"{name} must be at least 0; it is {value}")
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+            "decoupled_weight_decay": True,
+        }
+        super().__init__(params, defaults)
+        self._overlap = overlap
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            _hyperparameters(self.defaults | param_group)
+        super().add_param_group(param_group)
+        if self._shards:
+            self._shards.add(self.param_groups[-1]["params"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.wait()
+        return super().__getstate__() | {"_overlap": self._overlap, "_shards": self._shards}
+
+    def wait(self) -> None:
+        """Finish a pending update now, as before reading a clock. No result depends on it."""
+        recovery.finish_updates()
+
+    @_disable_dynamo
+    @torch.no_grad()
+    def clip_grad_norm_(
+        self, max_norm: float, *, process_group: "ProcessGroup | None" = None
+    ) -> torch.Tensor:
+        """Scale the gradients so that their 2-norm is at most `max_norm`, and return what it was.
+
+        The norm covers all shards of sharded parameters and of experts. With `process_group` it
+        also covers the other ranks of that group, which hold other parts of the model: pipeline
+        stages.
+        """
+        if not float(max_norm) >= 0:
+            raise ValueError(f"max_norm must be at least 0; it is {max_norm}")
+        self.wait()
+        gradients = self._gradients()
+        unreturned = self._clipped or self._stepped
+        if self._norm is not None and unreturned and unreturned.had(gradients):
+            recovery.change_tensors(lambda: None)
+        else:
+            self._clip(gradients, float(max_norm), process_group)
+        norm = torch.tensor(self._norm, dtype=torch.float32, device="cpu")
+        self._clipped = None
+        return norm
+
+    def _clip(
+        self, gradients: list[torch.Tensor], max_norm: float, group: "ProcessGroup | None"
+    ) -> None:
+        if paging.tracker:
+            paging.tracker.pending.finish_for(gradients)
+        parameters = [p for members in self.param_groups for p in members["params"]]
+        norm = gradient_norm(parameters, _updater_for, group)
+
+        def when_begun() -> None:
+            self._norm, self._clipped = norm, recovery.UnreturnedCall(gradients)
+
+        # With NaN first, min() keeps it, and the gradients become NaN as in PyTorch.
+        scale(gradients, _updater_for, min(max_norm / (norm + 1e-6), 1.0), when_begun)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    @_disable_dynamo
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every parameter that has a gradient. If it raises, it can be called again: with
+        the same gradients it then finishes that step, and takes no second one."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self.wait()
+        work = list(self._with_gradients())
+        gradients = [gradient for _, _, gradient in work]
+        work = [item for item in work if self._owns(item[1])]
+        tracker = paging.tracker
+        try:
+            if not (self._stepped and self._stepped.had(gradients)):
+                self._stepped = None
+                with tracker.pending.lock if tracker else nullcontext():
+                    self._take_step(work, gradients)
+        except StorageError as error:
+            if not (closure and tracker and self._stepped):
+                raise
+            tracker.steps.raise_later(error)  # the closure would make new gradients
+        if self._shards and not self._exchanged:
+            with tracker.apart(Activity.UPDATING) if tracker else nullcontext():
+                self._shards.exchange([parameter for _, parameter, _ in work])
+            self._exchanged = True
+        return loss
+
+    def _patch_step_function(self) -> None:
+        """PyTorch wraps `step` in its hooks, which may raise too. This goes around those."""
+        super()._patch_step_function()
+        hooked = type(self).step
+
+        @functools.wraps(hooked)
+        def step(optimizer: AdamW, *args: Any, **kwargs: Any) -> Any:
+            loss = hooked(optimizer, *args, **kwargs)
+            optimizer._stepped = optimizer._norm = None
+            return loss
+
+        if not hasattr(hooked, "_notes_return"):
+            step._notes_return = True  # type: ignore[attr-defined]
+            type(self).step = step  # type: ignore[assignment,method-assign]
+
+    @torch.no_grad()
+    def _take_step(self, work: list[_Work], gradients: list[torch.Tensor]) -> None:
+        """All that can fail comes first, and changes nothing. The rest is made whole."""
+        tracker = paging.tracker
+        snapshots = {id(group): _hyperparameters(group) for group in self.param_groups}
+        states = [self._complete_state(p, amsgrad=group["amsgrad"]) for group, p, _ in work]
+        tensors = [
+            [local(parameter), local(gradient), *(array for array in state if array is not None)]
+            for (_, parameter, gradient), state in zip(work, states, strict=True)
+        ]
+        overlaps = tracker is not None and self._overlap and tracker.may_defer()
+        waits = [
+            bool(tracker and overlaps and not is_dtensor(parameter))
+            and all(map(tracker.pending.may_wait, own))  # type: ignore[union-attr]
+            for (_, parameter, _), own in zip(work, tensors, strict=True)
+        ]
+        counts: Counter[torch.Tensor] = Counter()  # a parameter may be listed twice
+        updates = []
+        for (group, parameter, gradient), state in zip(work, states, strict=True):
+            counts[parameter] = (counts[parameter] or int(self.state[parameter]["step"])) + 1
+            count, maximize = counts[parameter], bool(group["maximize"])
+            options = UpdateOptions(*snapshots[id(group)], 1.0, count, maximize)
+            updates.append(_prepare(options, parameter, gradient, state))
+        stepped = recovery.UnreturnedCall(gradients)
+
+        def commit() -> None:
+            self._stepped, self._clipped, self._exchanged = stepped, None, False
+            for parameter, count in counts.items():
+                self.state[parameter]["step"].fill_(count)
+            for update, own, may_wait in zip(updates, tensors, waits, strict=True):
+                if update and tracker:
+                    tracker.pending.add_update(update, own, may_wait)
+                elif update:
+                    update.run()
+
+        recovery.change_tensors(commit, Activity.UPDATING)
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [gradient for _, _, gradient in self._with_gradients()]
+
+    def _owns(self, parameter: torch.Tensor) -> bool:
+        return self._shards is None or self._shards.owns(parameter)
+
+    def _with_gradients(self) -> Iterator[_Work]:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    _check_tensors(parameter, gradient)
+                    yield group, parameter, gradient
+
+    def _complete_state(
+        self, parameter: torch.Tensor, *, amsgrad: bool
+    ) -> list[torch.Tensor | None]:
+        """This rank's part of each of STATE_ARRAYS that the update needs."""
+        state = self.state[parameter]
+        if not isinstance(count := state.get("step", 0), torch.Tensor):
+            state["step"] = _step_count(count)
+        wanted = (True, True, amsgrad, parameter.dtype is not torch.float32)
+        arrays: list[torch.Tensor | None] = []
+        for name, is_wanted in zip(STATE_ARRAYS, wanted, strict=True):
+            if is_wanted:
+                if name in state:
+                    _check_alike(name, state[name], parameter)
+                state[name] = _state_array(name, parameter, state.get(name))
+            arrays.append(local(state[name]) if is_wanted else None)
+        return arrays
+
+    @_disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As PyTorch's, but within the budget."""
+        tracker = paging.tracker
+        if set_to_none or tracker is None:
+            super().zero_grad(set_to_none)
+            return
+        for gradient in self._gradients():
+            if gradient.requires_grad:
+                gradient.detach_()
+            if not tracker.pending.zero(gradient):
+                paging.zero(local(gradient))
+
+    def state_dict(self) -> dict[str, Any]:
+        self.wait()
+        dcp.let_masters_be_missing()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the state of this optimizer or of `torch.optim.AdamW`. As in PyTorch, tensors that
+        already have the right type are shared, not copied."""
+        self.wait()
+        loaded: dict[torch.Tensor, dict[str, Any]] = {}
+
+        # PyTorch would round these entries to each parameter's type, so they go around it.
+        def take_state(_: object, given: dict[str, Any]) -> dict[str, Any]:
+            matched = self._matched_state(given)
+            owned = {index: p for index, p in matched.items() if self._owns(p)}
+            loaded.update({p: _converted_state(given["state"][i], p) for i, p in owned.items()})
+            rest = {key: value for key, value in given["state"].items() if key not in matched}
+            for index, parameter in owned.items():
+                entries = given["state"][index].items()
+                rest[index] = {name: v for name, v in entries if name not in loaded[parameter]}
+            groups = [self.defaults | _OLD_GROUP | g | _FIXED_KEYS for g in given["param_groups"]]
+            return given | {"state": rest, "param_groups": groups}
+
+        def put_state(_: object) -> None:
+            for parameter, state in loaded.items():
+                self.state[parameter] = state | self.state[parameter]
+
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(put_state, True),
+        ):
+            super().load_state_dict(state_dict)
+        arrays = [local(value) for state in loaded.values() for value in state.values()]
+        paging.adopt(arrays, Role.OPTIMIZER)
+
+    def _matched_state(self, given: dict[str, Any]) -> dict[Any, torch.Tensor]:
+        """The parameters that have state there, by their keys."""
+        ours = [group["params"] for group in self.param_groups]
+        theirs = [group["params"] for group in given["param_groups"]]
+        if list(map(len, ours)) != list(map(len, theirs)):
+            raise ValueError(
+                f"the loaded state has groups of {list(map(len, theirs))} parameters, and this "
+                f"optimizer of {list(map(len, ours))}"
+            )
+        matched = {
+            index: parameter
+            for parameters, indices in zip(ours, theirs, strict=True)
+            for parameter, index in zip(parameters, indices, strict=True)
+            if given["state"].get(index)
+        }
+        if self._shards:
+            self._shards.check_loaded(list(matched.values()))
+        return matched
+
+
+def _updater_for(parameter: torch.Tensor) -> Updater:
+    return DEVICE_UPDATER if DEVICE_UPDATER.is_for(parameter) else _HOST_UPDATER
+
+
+def _hyperparameters(group: dict[str, Any]) -> _Hyperparameters:
+    """A checked snapshot, in the order of UpdateOptions."""
+    for name in ("capturable", "differentiable"):
+        if group.get(name):
+            raise ValueError(f"ebbtide.AdamW cannot be {name}")
+    if group["weight_decay"] != 0 and not group.get("decoupled_weight_decay", True):
+        raise ValueError("ebbtide.AdamW needs decoupled_weight_decay: use torch.optim.Adam")
+    beta1, beta2 = group["betas"]
+    values = {"lr": group["lr"], "betas[0]": beta1, "betas[1]": beta2}
+    values |= {"eps": group["eps"], "weight_decay": group["weight_decay"]}
+    for name, value in values.items():
+        limit = 1 if name.startswith("betas") else math.inf
+        if name in ("lr", "weight_decay"):  # a schedule may take these below zero
+            if not math.isfinite(value):
+                raise ValueError(f"{name} must be finite; it is {value}")
+        elif not 0 <= value < limit:
+            raise ValueError(f"{name} must be at least 0 and below {limit}; it is {value}")
+    lr, beta1, beta2, eps, weight_decay = map(float, values.values())
+    return lr, beta1, beta2, eps, weight_decay
+
+
+def _check_tensors(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+    if gradient.layout is not torch.strided:
+        raise TypeError("ebbtide.AdamW does not take sparse gradients: use torch.optim.SparseAdam")
+    updater = _updater_for(parameter)
+    if not (updater.takes(local(parameter)) and updater.takes(local(gradient))):
+        raise TypeError(
+            f"ebbtide.AdamW takes ordinary tensors on the CPU or a CUDA device, not a "
+            f"{type(parameter).__name__} on {parameter.device}"
+        )
+    if parameter.dtype not in DTYPE_CODES or gradient.dtype not in (parameter.dtype, torch.float32):
+        raise TypeError(
+            f"ebbtide.AdamW takes fp32, bf16 and fp16, not a {parameter.dtype} parameter with a "
+            f"{gradient.dtype} gradient"
+        )
+    _check_alike("the gradient", gradient, parameter)
+
+
+def _check_alike(name: str, tensor: Any, parameter: Any) -> None:
+    shape = tensor.shape if isinstance(tensor, torch.Tensor) else None
+    if shape != parameter.shape:
+        raise ValueError(f"{name} has the shape {shape}, but its parameter has {parameter.shape}")
+    given, wanted = (t.placements if is_dtensor(t) else "one rank" for t in (tensor, parameter))
+    if given != wanted:
+        raise ValueError(f"{name} is placed as {given}, but its parameter as {wanted}")
+
+
+def _state_array(name: str, parameter: torch.Tensor, given: torch.Tensor | None) -> Any:
+    part = _updater_for(parameter).state_array(name, local(parameter), local(given))
+    return given if part is local(given) else spread_like(part, parameter)
+
+
+def _prepare(
+    options: UpdateOptions,
+    parameter: torch.Tensor,
+    gradient: torch.Tensor,
+    state: list[torch.Tensor | None],
+) -> Update | None:
+    part = local(parameter)
+    if part.numel() == 0:
+        return None
+    torch.autograd.graph.increment_version(parameter)
+    gradient, pending = local(gradient), paging.tracker.pending if paging.tracker else None
+    if pending is not None:
+        options = options._replace(gradient_scale=pending.factor_for_update(gradient, part))
+    with nullcontext() if pending is None else pending.unseen(gradient):
+        return _updater_for(parameter).prepare(id(parameter), options, part, gradient, state)
+
+
+def _step_count(count: float) -> torch.Tensor:
+    return torch.tensor(float(count), dtype=torch.float32, device="cpu")
+
+
+def _converted_state(given: dict[str, Any], parameter: torch.Tensor) -> dict[str, Any]:
+    if missing := {"step", "exp_avg", "exp_avg_sq"} - given.keys():
+        raise ValueError(f"the loaded state is not AdamW's: it lacks {sorted(missing)}")
+    state = {"step": _step_count(given["step"])}
+    for name in filter(given.__contains__, STATE_ARRAYS):
+        _check_alike(f"the loaded {name}", given[name], parameter)
+        state[name] = _state_array(name, parameter, given[name].detach())
+    return state

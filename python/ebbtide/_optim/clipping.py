@@ -1,0 +1,61 @@
+"""Clipping by the gradient norm."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from .._base.ranks import local, split_groups, sum_over
+from .._pager import paging, recovery
+from .._pager.memory import Updater
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def gradient_norm(
+    parameters: Sequence[torch.Tensor],
+    updater_for: Callable[[torch.Tensor], Updater],
+    group: "ProcessGroup | None",
+) -> float:
+    """Over all shards. A rank takes part in each sum even if it has no gradient to add."""
+    kinds: dict[tuple[ProcessGroup, ...], dict[Updater, list[torch.Tensor]]] = {}
+    for parameter in parameters:
+        by_updater = kinds.setdefault(split_groups(parameter), {})
+        if parameter.grad is not None:
+            by_updater.setdefault(updater_for(parameter), []).append(local(parameter.grad))
+    device = parameters[0].device if parameters else torch.device("cpu")
+    squares = 0.0
+    for groups, by_updater in kinds.items():
+        own = sum(updater.sum_squares(gradients) for updater, gradients in by_updater.items())
+        squares += sum_over(own, groups, device)
+    return math.sqrt(sum_over(squares, () if group is None else (group,), device))
+
+
+def scale(
+    gradients: Sequence[torch.Tensor],
+    updater_for: Callable[[torch.Tensor], Updater],
+    factor: float,
+    when_begun: Callable[[], None],
+) -> None:
+    """Multiply the gradients, all or none. In a session, one that nobody else holds only carries
+    the factor until something looks at it, and the update takes it along in its own pass."""
+    parts = [local(gradient) for gradient in gradients if factor != 1]
+    tracker = paging.tracker
+    defers = tracker is not None and tracker.may_defer()
+    # PyTorch multiplies a gradient once for each time that it is listed.
+    defers = defers and len(set(map(id, parts))) == len(parts)
+    waits = [bool(tracker and defers and tracker.pending.may_wait(part)) for part in parts]
+    scalings = [updater_for(part).scaling(part, factor) for part in parts]
+
+    def commit() -> None:
+        torch.autograd.graph.increment_version(gradients if parts else ())
+        when_begun()
+        for scaling, part, may_wait in zip(scalings, parts, waits, strict=True):
+            if tracker:
+                tracker.pending.add_scaling(scaling, part, may_wait)
+            else:
+                scaling.run()
+
+    recovery.change_tensors(commit)

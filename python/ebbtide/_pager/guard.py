@@ -1,0 +1,154 @@
+"""Guards a tensor whose bytes are out of date, so that its first use has them made right.
+
+A guard has three parts, since there are three ways to a tensor's bytes:
+
+- Python's way. The tensor's class becomes a subclass with `__torch_function__`. The call is made
+  again once the guard is off, so it takes the path that it takes with no session.
+- The dispatcher's, which `torch.tensor(weight)`, TorchScript and autograd take. The tensor gets the
+  dispatch keys of a subclass with `__torch_dispatch__`.
+- Its bare address, as an extension in C++ takes it. Nothing can step in there, so the address is
+  withheld: asking for it raises.
+"""
+
+import functools
+import sys
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch._compile import _disable_dynamo
+from torch.utils._foreach_utils import _foreach_supported_types
+from torch.utils._pytree import tree_leaves
+
+from .._base import dispatch_keys
+from .._base.tensors import plain_type
+
+_C: Any = torch._C
+_WITHHELD = (
+    "Ebbtide has put off a change to this tensor, and this access goes around PyTorch's operators. "
+    "Pass tensor.data instead of the tensor itself."
+)
+_NEW_PARAMETER = nn.Parameter.__new__.__code__
+
+# These methods and properties tell nothing of the elements, and give no way to them.
+_WITHOUT_ELEMENTS = frozenset(
+    """
+    __len__ _base _is_zerotensor _version device dim dtype element_size grad grad_dtype grad_fn
+    is_conj is_contiguous is_cpu is_cuda is_floating_point is_inference is_leaf is_meta is_neg
+    is_nested is_quantized is_sparse itemsize layout nbytes ndim numel requires_grad requires_grad_
+    shape size storage_offset stride
+    """.split()  # noqa: SIM905
+)
+
+
+class Keeper(Protocol):
+    """Knows what a guarded tensor is waiting for."""
+
+    def reveal(self, tensor: torch.Tensor) -> None:
+        """Make the tensor's bytes right, and release it."""
+
+    def zero(self, tensor: torch.Tensor) -> bool:
+        """Make the tensor zeros without that work, and release it. False if that cannot be done."""
+
+
+_keepers: dict[int, Keeper] = {}
+
+
+def can_guard(tensor: torch.Tensor) -> bool:
+    """Not if its class has a say of its own in PyTorch's calls."""
+    kind = plain_type(tensor)
+    is_passive = kind is torch.Tensor or (
+        kind.__torch_function__ is nn.Parameter.__torch_function__
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+    can_withhold = hasattr(_C, "_clear_storage_data_ptr_access_error_msg")
+    return is_passive and can_withhold and dispatch_keys.can_be_set()
+
+
+def is_guarded(value: object) -> bool:
+    return hasattr(type(value), "_ebbtide_guards")
+
+
+def guard(tensor: torch.Tensor, keeper: Keeper) -> None:
+    """The keeper must release the tensor, or forget it when it dies. Repeating does no harm."""
+    _keepers[id(tensor)] = keeper
+    kind = type(tensor)
+    dispatch_keys.set_class(tensor, kind if is_guarded(tensor) else _guarded_class(kind))
+
+
+def release(tensor: torch.Tensor) -> None:
+    if is_guarded(tensor):
+        dispatch_keys.set_class(tensor, type(tensor)._ebbtide_guards)  # type: ignore[attr-defined]
+    forget(id(tensor))
+
+
+def forget(tensor_id: int) -> None:
+    _keepers.pop(tensor_id, None)
+
+
+def withhold_address(storage_id: int, withheld: bool) -> None:
+    """This breaks an operator that another thread began before the guard was on."""
+    if withheld:
+        _C._set_storage_data_ptr_access_error_msg(storage_id, _WITHHELD)
+    else:
+        _C._clear_storage_data_ptr_access_error_msg(storage_id)
+
+
+@functools.cache
+def _guarded_class(kind: type) -> Any:
+    stands_for = getattr(kind, "_ebbtide_stands_for", kind)
+    members: dict[str, Any] = {
+        "__slots__": (),
+        "__module__": kind.__module__,
+        # Copies are made with type(tensor)(...).
+        "__new__": lambda _, *args, **kwargs: stands_for(*args, **kwargs),
+        "__torch_function__": classmethod(_torch_function),
+        "__torch_dispatch__": classmethod(_torch_dispatch),
+        "detach": _detach,
+        "_ebbtide_guards": kind,
+        "_ebbtide_stands_for": stands_for,
+    }
+    guarded: Any = type(kind)(kind.__name__, (kind,), members)
+    if stands_for is torch.Tensor:  # or clipping would choose other kernels, which round otherwise
+        _foreach_supported_types.append(guarded)
+    return guarded
+
+
+@_disable_dynamo
+def _torch_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        name = getattr(func.__self__, "__name__", "")
+    if name in _WITHOUT_ELEMENTS:
+        with _C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+    if name == "zero_" and (keeper := _keepers.get(id(args[0]))) and keeper.zero(args[0]):
+        return args[0]
+    return _reveal_and_call(func, args, kwargs or {})
+
+
+@_disable_dynamo
+def _torch_dispatch(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    return _reveal_and_call(func, args, kwargs or {})
+
+
+def _reveal_and_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    _reveal_among((args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _reveal_among(values: object) -> None:
+    for value in tree_leaves(values):
+        if is_guarded(value) and (keeper := _keepers.get(id(value))):
+            keeper.reveal(value)
+        elif isinstance(value, list | tuple):  # a subclass, which PyTorch's parser looks into
+            _reveal_among(list(value))
+
+
+def _detach(tensor: torch.Tensor) -> torch.Tensor:
+    """`nn.Parameter(tensor)` takes a guarded one for a custom class, which `detach` must keep."""
+    _reveal_among(tensor)
+    detached = tensor.detach()
+    if sys._getframe(1).f_code is _NEW_PARAMETER and type(tensor) is nn.Parameter:
+        return nn.Parameter(detached, requires_grad=False)
+    return detached

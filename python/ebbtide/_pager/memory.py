@@ -1,0 +1,153 @@
+"""What the hooks and the optimizer need of the memory in which a model computes."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeGuard
+
+import torch
+
+from .._base.tensors import Activity, Role
+from .._trace.report import Report
+from .policy import Policy
+
+
+class Stored(Protocol):
+    """A storage that autograd has saved. Dropping this forgets it."""
+
+    def fetch(self) -> torch.UntypedStorage:
+        """The storage, which stays in place for as long as it is used."""
+
+
+class Tier(Protocol):
+    """A session's runtime, in terms of tensors. A `key` is the same in every step."""
+
+    #: Whether a write to a tensor that is held for reading is noticed, whoever makes it.
+    notices_writes: bool
+
+    def check_model(self, model: torch.nn.Module) -> None:
+        """Raise Error if this model cannot be attached."""
+
+    def set_policy(self, policy: Policy) -> None: ...
+
+    def is_movable(self, value: object) -> TypeGuard[torch.Tensor]:
+        """Whether this is a tensor of this tier, and large enough to be paged."""
+
+    def storage_key(self, value: object) -> int | None:
+        """The same for tensors that share memory. None unless it is a tensor of this tier."""
+
+    def is_sole_holder(self, tensor: torch.Tensor) -> bool:
+        """Whether this tensor can be paged, and nothing but it leads to its memory."""
+
+    def withhold_address(self, tensor: torch.Tensor, withheld: bool) -> None:
+        """Have PyTorch raise when it is asked for the address of this sole holder's memory."""
+
+    def blank_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Zeros like this dense gradient, which need not take memory yet."""
+
+    def declare(self, tensor: torch.Tensor, role: Role, key: int) -> bool:
+        """Let a live tensor leave. False if it cannot, because its memory is someone else's."""
+
+    def adopt(self, tensors: Iterable[object], role: Role) -> None:
+        """Declare tensors, moving them in from wherever they are, with their ties."""
+
+    def move_state(self, optimizer: torch.optim.Optimizer) -> None:
+        """Have the optimizer's state follow the parameters that `adopt` has moved."""
+
+    def vacate(self) -> None:
+        """Make room for code that allocates tensors without hooks."""
+
+    def expect_unmovable(self, size_bytes: int) -> None:
+        """Until the next `begin`, what is allocated stays in place for good. Make room for it."""
+
+    def keep(self, tensors: Iterable[object]) -> None:
+        """These tensors are used unannounced: have them in place for good."""
+
+    def begin(self, activity: Activity, claim: bool = False) -> None:
+        """Say what this thread does next. With `claim` it becomes the one that drives."""
+
+    def end_step(self) -> None: ...
+
+    def hold(self, tensors: Sequence[torch.Tensor], *, key: int, write: bool) -> object:
+        """Keep what these movable tensors span in place, for as long as the result lives."""
+
+    def store(self, tensor: torch.Tensor, *, offload: bool, layer: int) -> Stored:
+        """Keep a movable tensor for backward. It may be a declared one."""
+
+    def gradient_ready(self, gradient: torch.Tensor, key: int) -> None:
+        """Backward has accumulated this movable gradient."""
+
+    def report(self) -> Report: ...
+
+    def last_step(self) -> dict[str, Any]:
+        """The record of the last whole step, for traces and pictures."""
+
+    def close(self) -> None:
+        """Bring tensors back, and give up the budget."""
+
+
+class Update(Protocol):
+    """One parameter's update, announced and not yet made. It keeps its arrays alive."""
+
+    @property
+    def storage_keys(self) -> Sequence[int]:
+        """Of all that it reads or writes."""
+
+    @property
+    def storages(self) -> Sequence[torch.UntypedStorage]:
+        """The same, until it has run."""
+
+    def run(self) -> None:
+        """Another call goes on where this one failed, or does nothing if it did not."""
+
+
+class Scaling(Update, Protocol):
+    """The same for a gradient's multiplication. It keeps the memory alive, but not the tensor."""
+
+    factor: float
+    has_begun: bool
+
+
+class UpdateOptions(NamedTuple):
+    """ebb_adamw_options"""
+
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    gradient_scale: float
+    step: int
+    maximize: bool
+
+
+#: In the order of ebb_update_array, after the parameter and its gradient.
+STATE_ARRAYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "master")
+
+
+class Updater(Protocol):
+    """AdamW's arithmetic on one kind of device, with or without a session."""
+
+    def takes(self, tensor: torch.Tensor) -> bool:
+        """Whether this is an ordinary tensor on that kind of device."""
+
+    def sum_squares(self, gradients: Sequence[torch.Tensor]) -> float:
+        """The same bits wherever the gradients are."""
+
+    def state_array(
+        self, name: str, parameter: torch.Tensor, given: torch.Tensor | None
+    ) -> torch.Tensor:
+        """`given` in fp32, placed and laid out as updates need it, and itself if it is so already.
+        Zeros for None."""
+
+    def scaling(self, gradient: torch.Tensor, factor: float) -> Scaling:
+        """Announce a multiplication in place, to the bits that an update with this `gradient_scale`
+        works with. Changes no tensor."""
+
+    def prepare(
+        self,
+        key: int,
+        options: UpdateOptions,
+        parameter: torch.Tensor,
+        gradient: torch.Tensor,
+        state: Sequence[torch.Tensor | None],
+    ) -> Update:
+        """Announce an update, with the state in the order of STATE_ARRAYS. Changes no tensor."""

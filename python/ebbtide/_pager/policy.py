@@ -1,0 +1,241 @@
+"""Placement by hand."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch import nn
+
+from .._base.compiled import is_compiled
+from .._base.layers import Rule, Swap, find_layers, find_mlp, named_in
+from .._base.sizes import check_count, parse_size
+
+if TYPE_CHECKING:
+    from ..moe import MoELayer
+
+Size = int | float | str
+
+#: EBB_PLANNED
+PLANNED = 2**64 - 1
+
+_OPTIMIZER_MODES = ("planned", "virtual", "host")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """Placement by hand, for `Session.attach`. Whatever is left as None is planned.
+
+    Layer j of model chunk c has the priority q = j * chunks + c; with one chunk that is its index.
+
+    Args:
+        swap_layers: Offload the activations of the layers with q below this, or of "all", even
+            where memory is ample, and keep those of the others.
+        swap_modules: Offload only inside the submodules with these names.
+        recompute_layers: Recompute in backward the MLP of the layers with q below this.
+        recompute_modules: Recompute the submodules with these names, instead of the MLP.
+        prefetch_layers: Start fetching activations this many layers ahead of backward.
+        noop_layers: Global indices of placeholder layers, which only use up a priority.
+        smallest_tensor: Activations below this size stay in memory.
+        optimizer_offload: How much optimizer state leaves memory: "all", a size, or one size for
+            each pipeline stage. The rest stays.
+        optimizer_mode: On a GPU, where the state lives and who updates it: "planned", "virtual"
+            or "host". It changes nothing for a model on the CPU.
+        moe_memory_level: The memory level, 0 or 1, of each `moe.MoELayer`. None keeps its own.
+        moe_memory_layers: Only layers with q below this get level 1, and the others 0. 0 is all.
+        stage: This process's pipeline stage.
+        stages: The number of pipeline stages.
+        chunks: The number of model chunks, of equal length, that this stage's layers form.
+    """
+
+    swap_layers: int | Literal["all"] | None = None
+    swap_modules: Sequence[str] | None = None
+    recompute_layers: int | Literal["all"] = 0
+    recompute_modules: Sequence[str] | None = None
+    prefetch_layers: int | None = None
+    noop_layers: Sequence[int] = ()
+    smallest_tensor: Size = 0
+    optimizer_offload: Size | Sequence[Size] | None = None
+    optimizer_mode: Literal["planned", "virtual", "host"] = "planned"
+    moe_memory_level: int | None = None
+    moe_memory_layers: int | None = None
+    stage: int = 0
+    stages: int = 1
+    chunks: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("swap_layers", "recompute_layers"):
+            if getattr(self, name) not in (None, "all"):
+                check_count(name, getattr(self, name))
+        for name in ("swap_modules", "recompute_modules"):
+            names = getattr(self, name)
+            if names is not None:
+                object.__setattr__(self, name, _as_names(name, names))
+        object.__setattr__(self, "noop_layers", tuple(self.noop_layers))
+        for index in self.noop_layers:
+            check_count("each of noop_layers", index)
+        if self.prefetch_layers is not None:
+            check_count("prefetch_layers", self.prefetch_layers)
+        check_count("stages", self.stages, least=1)
+        check_count("chunks", self.chunks, least=1)
+        check_count("stage", self.stage)
+        if self.stage >= self.stages:
+            raise ValueError(f"stage must be below stages={self.stages}; it is {self.stage}")
+        if self.optimizer_mode not in _OPTIMIZER_MODES:
+            raise ValueError(
+                f"optimizer_mode must be one of {_OPTIMIZER_MODES}; it is {self.optimizer_mode!r}"
+            )
+        _check_moe_options(self)
+        _smallest_bytes(self)
+        optimizer_offload_bytes(self)
+
+
+def _check_moe_options(policy: Policy) -> None:
+    if policy.moe_memory_level not in (None, 0, 1):
+        raise ValueError(f"moe_memory_level must be 0 or 1; it is {policy.moe_memory_level!r}")
+    if policy.moe_memory_layers is not None:
+        check_count("moe_memory_layers", policy.moe_memory_layers)
+    if policy.moe_memory_layers and policy.moe_memory_level == 0:
+        raise ValueError("moe_memory_layers counts the layers at level 1, but the level is 0")
+
+
+def _as_names(option: str, value: Any) -> tuple[str, ...]:
+    names = (value,) if isinstance(value, str) else tuple(value)
+    if not all(isinstance(name, str) and name for name in names):
+        raise TypeError(f"{option} must be names of submodules; it is {value!r}")
+    return names
+
+
+def _smallest_bytes(policy: Policy) -> int:
+    return parse_size(policy.smallest_tensor, name="smallest_tensor", allow_zero=True)
+
+
+def optimizer_offload_bytes(policy: Policy) -> int:
+    setting = policy.optimizer_offload
+    if setting is None:
+        return PLANNED
+    sizes = [setting] if isinstance(setting, Size) else list(setting)
+    if len(sizes) not in (1, policy.stages):
+        raise ValueError(
+            f"optimizer_offload has {len(sizes)} sizes: give one, or one for each of the "
+            f"{policy.stages} stages"
+        )
+    parsed = [
+        PLANNED - 1
+        if isinstance(size, str) and size.strip().lower() == "all"
+        else parse_size(size, name="optimizer_offload", allow_zero=True)
+        for size in sizes
+    ]
+    return parsed[policy.stage % len(parsed)]
+
+
+def priorities(policy: Policy, layer_count: int) -> list[int]:
+    """The priority of each real layer of this stage, chunk after chunk."""
+    noops = set(policy.noop_layers)
+    for length in range(1, layer_count + len(noops) + 1):
+        real = [
+            index * policy.chunks + chunk
+            for chunk in range(policy.chunks)
+            for index in range(length)
+            if (chunk * policy.stages + policy.stage) * length + index not in noops
+        ]
+        total = length * policy.chunks * policy.stages
+        if len(real) == layer_count and all(noop < total for noop in noops):
+            return real
+    if layer_count == 0 and not noops:
+        return []
+    raise ValueError(
+        f"{layer_count} layers and noop_layers={sorted(noops)} do not make {policy.chunks} equal "
+        f"chunk(s) on each of {policy.stages} stage(s)"
+    )
+
+
+@dataclass
+class Placement:
+    """A policy, worked out for one model."""
+
+    rules: dict[nn.Module, Rule]
+    recomputed: list[nn.Module]
+    moe_levels: dict["MoELayer", int]
+
+
+def place(policy: Policy, chunks: Sequence[nn.Module]) -> Placement:
+    """Raises ValueError for a policy that does not fit the model, and changes nothing."""
+    layers = [layer for chunk in chunks for layer in find_layers(chunk)]
+    by_hand = policy.swap_layers is not None or policy.swap_modules is not None
+    if not layers and (by_hand or policy.recompute_layers or policy.prefetch_layers is not None):
+        raise ValueError("this policy needs layers: a ModuleList or Sequential of like modules")
+    for option in ("swap_modules", "recompute_modules"):
+        for name in getattr(policy, option) or ():
+            if not any(named_in(layer, name) for layer in layers):
+                known = ", ".join(name for name, _ in layers[0].named_children()) if layers else ""
+                raise ValueError(f"{option}: no layer has a submodule {name!r}; there are: {known}")
+
+    planned = Rule(smallest_bytes=_smallest_bytes(policy))
+    placement = Placement(dict.fromkeys(chunks, planned), [], _moe_levels(policy, chunks, layers))
+    # Chunks need to be equal only where priorities matter.
+    ranked = by_hand or policy.recompute_layers or policy.noop_layers
+    order = priorities(policy, len(layers)) if ranked else range(len(layers))
+    for layer, priority in zip(layers, order, strict=True):
+        swap = Swap.NEVER if by_hand else Swap.PLANNED
+        if by_hand and _includes(policy.swap_layers, priority):
+            swap = Swap.ALWAYS if policy.swap_modules is None else swap
+            for module in _all_named(layer, policy.swap_modules or ()):
+                placement.rules[module] = replace(planned, swap=Swap.ALWAYS)
+        placement.rules[layer] = replace(planned, swap=swap, is_layer=True)
+        if _includes(policy.recompute_layers or 0, priority):
+            placement.recomputed += _to_recompute(policy, layer)
+    _check_recomputable(placement.recomputed, chunks)
+    return placement
+
+
+def _check_recomputable(recomputed: list[nn.Module], chunks: Sequence[nn.Module]) -> None:
+    modules = (module for chunk in chunks for module in chunk.modules()) if recomputed else ()
+    for compiled in filter(is_compiled, modules):
+        if not set(recomputed).isdisjoint(compiled.modules()):
+            raise ValueError(
+                "a policy cannot recompute inside a compiled module, since that would change its "
+                "graph and so its results. Use torch.utils.checkpoint there"
+            )
+
+
+def _moe_levels(
+    policy: Policy, chunks: Sequence[nn.Module], layers: list[nn.Module]
+) -> dict["MoELayer", int]:
+    if policy.moe_memory_level is None and policy.moe_memory_layers is None:
+        return {}
+    from ..moe import MoELayer
+
+    if policy.moe_memory_layers:
+        ranked = zip(layers, priorities(policy, len(layers)), strict=True)
+        levels = {layer: int(priority < policy.moe_memory_layers) for layer, priority in ranked}
+    else:
+        levels = dict.fromkeys(chunks, int(policy.moe_memory_level != 0))
+    found = {
+        module: level
+        for part, level in levels.items()
+        for module in part.modules()
+        if isinstance(module, MoELayer)
+    }
+    if not found:
+        raise ValueError("this policy needs an ebbtide.moe.MoELayer in the model's layers")
+    return found
+
+
+def _includes(limit: int | str | None, priority: int) -> bool:
+    return not isinstance(limit, int) or priority < limit
+
+
+def _all_named(layer: nn.Module, names: Sequence[str]) -> list[nn.Module]:
+    return [module for name in names for module in named_in(layer, name)]
+
+
+def _to_recompute(policy: Policy, layer: nn.Module) -> list[nn.Module]:
+    if policy.recompute_modules is not None:
+        return _all_named(layer, policy.recompute_modules)
+    mlp = find_mlp(layer)
+    if mlp is None:
+        raise ValueError(
+            f"recompute_layers: no one submodule of {type(layer).__name__} is its MLP; name what "
+            "to recompute with recompute_modules"
+        )
+    return [mlp]

@@ -1,0 +1,1 @@
+"""What a session has measured: traces, reports and pictures."""
