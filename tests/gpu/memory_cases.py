@@ -88,6 +88,26 @@ def changing_lengths_pin_no_more_than_the_longest():
         assert 0 < session.report().device.peak_pinned_bytes <= 1.15 * longest_bytes
 
 
+class Repeating(nn.PReLU):
+    def forward(self, x):
+        x = super().forward(x)
+        for _ in range(self.count):
+            x = x.relu()
+        return x
+
+
+@case()
+def a_plan_for_smaller_tensors_pins_no_more_than_is_needed():
+    with open_session(torch.cuda.memory_allocated() + 24 * MIB) as session:
+        model, optimizer = attached(session, Repeating())
+        pinned_bytes = []
+        # The last two save as much, but the plan of one would send all of the other away.
+        for model.count, rows in ((2, 1 << 13), (80, 1 << 13), (40, 1 << 14)):
+            step(model, optimizer, rows, 16)
+            pinned_bytes.append(session.report().device.peak_pinned_bytes)
+        assert pinned_bytes[2] <= 1.15 * pinned_bytes[1], pinned_bytes
+
+
 class Shifting(nn.Module):
     def __init__(self):
         super().__init__()

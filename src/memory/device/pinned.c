@@ -7,7 +7,8 @@
 enum {
     SLABS_IN_POOL = 16,
     FEWEST_SEGMENTS_IN_SLAB = 4,
-    MOST_SEGMENTS_IN_SLAB = 16
+    MOST_SEGMENTS_IN_SLAB = 16,
+    EARLY_SHARES_IN_POOL = 32
 };
 
 static void set_share(ebb_tier_runtime *runtime, size_t share_bytes) {
@@ -57,6 +58,27 @@ static bool grow(ebb_tier_runtime *runtime, size_t size_bytes) {
     return true;
 }
 
+/* Whole copies of pieces that keep their place on the device until it is wanted, as it may never
+ * be: a plan made for another length sends other pieces than a lack of room does. */
+static bool has_many_early_copies(const ebb_tier_runtime *runtime) {
+    static const ebb_rack RACKS[] = {EBB_RACK_DOWNLOADING, EBB_RACK_KEPT};
+    const ebb_pinned_pool *pool = &runtime->pool;
+    size_t left_bytes = ebb_max(pool->held_bytes / EARLY_SHARES_IN_POOL,
+                                FEWEST_SEGMENTS_IN_SLAB * runtime->segment_bytes);
+    for (size_t i = 0; i < sizeof RACKS / sizeof *RACKS; i++) {
+        for (ebb_link *link = pool->racks[RACKS[i]].last; link && left_bytes > 0;
+             link = link->previous) {
+            const ebb_segment *segment = EBB_ITEM(link, ebb_buffer, link)->segment;
+            const ebb_tier_piece *piece = segment ? segment->piece : NULL;
+            if (piece && piece->outbound && !piece->queue &&
+                piece->placement != EBB_PLACE_OFFLOAD) {
+                left_bytes = ebb_excess(left_bytes, segment->size_bytes);
+            }
+        }
+    }
+    return left_bytes == 0;
+}
+
 /* Takes a buffer that is neither free nor held one move closer to being free. */
 static void work_on_buffer(ebb_tier_runtime *runtime, ebb_buffer *buffer) {
     if (ebb_buffer_is_busy(buffer)) {
@@ -98,7 +120,8 @@ ebb_buffer *ebb_tier_take_buffer(ebb_tier_runtime *runtime, size_t size_bytes, b
         if (buffer || ebb_tier_has_failed(runtime)) {
             return buffer;
         }
-        if (grow(runtime, size_bytes) || work_on(runtime, EBB_RACK_CACHED) ||
+        bool may_grow = wait || !has_many_early_copies(runtime);
+        if ((may_grow && grow(runtime, size_bytes)) || work_on(runtime, EBB_RACK_CACHED) ||
             ebb_tier_remove_empty_slab(runtime)) {
             continue;
         }
