@@ -15,14 +15,14 @@ static double time_plan_ms(const ebb_trace *trace, const ebb_plan_options *optio
                            ebb_forecast *forecast) {
     uint64_t least_ns = UINT64_MAX;
     for (int run = 0; run < RUNS; run++) {
-        ebb_schedule schedule;
+        ebb_plan plan;
         uint64_t start_ns = ebb_os_now_ns();
-        ebb_status status = ebb_plan(trace, options, &schedule);
+        ebb_status status = ebb_plan_make(trace, options, &plan);
         least_ns = ebb_min(least_ns, ebb_os_now_ns() - start_ns);
         if (status == EBB_OK) {
-            status = ebb_simulate(trace, options, &schedule, forecast);
+            status = ebb_simulate(trace, options, &plan, forecast);
         }
-        ebb_schedule_free(&schedule);
+        ebb_plan_free(&plan);
         if (status != EBB_OK) {
             fprintf(stderr, "%s\n", ebb_last_error());
             return -1;

@@ -33,7 +33,7 @@ static PyObject *cuda_devices(PyObject *module, PyObject *arguments) {
 
 static ebb_status open_and_measure(const char *library, int ordinal, size_t size_bytes,
                                    ebb_link_rates *rates) {
-    ebb_device *device = NULL;
+    ebb_driver *device = NULL;
     ebb_error first = {0};
     EBB_TRY(ebb_cuda_open(library, ordinal, &device));
     ebb_error_keep(&first, ebb_device_measure_link(device, size_bytes, rates));

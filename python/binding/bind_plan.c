@@ -40,7 +40,7 @@ static int read_point(PyObject *row, void *item) {
 }
 
 static int read_piece(PyObject *row, void *item) {
-    ebb_piece *piece = item;
+    ebb_traced_piece *piece = item;
     return PyArg_Parse(row, "(O&O&O&)", to_uint64, &piece->size_bytes, to_uint32, &piece->role,
                        to_uint32, &piece->placement);
 }
@@ -77,7 +77,7 @@ static int read_table(PyObject *rows, void *result) {
 
 static tables empty_tables(void) {
     return (tables){.points = {.read_row = read_point, .item_bytes = sizeof(ebb_point)},
-                    .pieces = {.read_row = read_piece, .item_bytes = sizeof(ebb_piece)},
+                    .pieces = {.read_row = read_piece, .item_bytes = sizeof(ebb_traced_piece)},
                     .uses = {.read_row = read_use, .item_bytes = sizeof(ebb_use)},
                     .tiers = {.read_row = read_tier, .item_bytes = sizeof(ebb_tier)}};
 }
@@ -115,14 +115,14 @@ static PyObject *plan_need(PyObject *module, PyObject *args) {
 static ebb_status plan_and_simulate(const tables *input, ebb_plan_options *options,
                                     ebb_forecast *forecast) {
     ebb_trace trace = trace_of(input);
-    ebb_schedule schedule;
+    ebb_plan plan;
     options->tier_count = input->tiers.count;
     for (size_t i = 0; i < options->tier_count && i < EBB_MAX_TIERS; i++) {
         options->tiers[i] = ((const ebb_tier *)input->tiers.items)[i];
     }
-    EBB_TRY(ebb_plan(&trace, options, &schedule));
-    ebb_status status = ebb_simulate(&trace, options, &schedule, forecast);
-    ebb_schedule_free(&schedule);
+    EBB_TRY(ebb_plan_make(&trace, options, &plan));
+    ebb_status status = ebb_simulate(&trace, options, &plan, forecast);
+    ebb_plan_free(&plan);
     return status;
 }
 

@@ -112,7 +112,7 @@ static PyObject *report(PyObject *module, PyObject *unused) {
         role_fields(got.roles[EBB_ROLE_GRADIENT]), role_fields(got.roles[EBB_ROLE_OPTIMIZER]));
 }
 
-static void copy_record(const ebb_step_record *record, void *copy) {
+static void copy_record(const ebb_step_trace *record, void *copy) {
     *(PyObject **)copy = ebb_py_record(record);
 }
 

@@ -6,7 +6,7 @@
 
 typedef struct tier_object {
     ebb_tier_runtime *runtime;
-    ebb_device *device;
+    ebb_driver *device;
     PyObject *allocator;
     unsigned era;
 } tier_object;
@@ -23,7 +23,7 @@ void ebb_py_abandon_tiers(void) {
     era++;
 }
 
-static void shut_down(ebb_tier_runtime *runtime, ebb_device *device) {
+static void shut_down(ebb_tier_runtime *runtime, ebb_driver *device) {
     ebb_tier_destroy(runtime);
     (void)device->table->close(device); /* nobody is left to tell */
 }
@@ -37,7 +37,7 @@ static void destroy_tier(PyObject *capsule) {
     PyMem_Free(tier);
 }
 
-PyObject *ebb_py_tier(ebb_tier_runtime *runtime, ebb_device *device, PyObject *allocator) {
+PyObject *ebb_py_tier(ebb_tier_runtime *runtime, ebb_driver *device, PyObject *allocator) {
     tier_object *tier = PyMem_Malloc(sizeof *tier);
     PyObject *capsule = tier ? PyCapsule_New(tier, TIER_CAPSULE, destroy_tier) : PyErr_NoMemory();
     if (!tier || !capsule) {

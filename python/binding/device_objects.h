@@ -21,7 +21,7 @@ bool ebb_py_tier_succeeded(ebb_status status);
 
 /* Takes over the runtime and its device, even on failure. They go when the object and all handles
  * have gone. */
-PyObject *ebb_py_tier(ebb_tier_runtime *runtime, ebb_device *device, PyObject *allocator);
+PyObject *ebb_py_tier(ebb_tier_runtime *runtime, ebb_driver *device, PyObject *allocator);
 
 /* From now on the runtimes that exist are left alone: for a forked child, and for the exit. */
 void ebb_py_abandon_tiers(void);

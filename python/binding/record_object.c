@@ -1,33 +1,33 @@
 #include "record_object.h"
 
 typedef unsigned long long count;
-typedef PyObject *row_maker(const ebb_step_record *record, size_t index);
+typedef PyObject *row_maker(const ebb_step_trace *record, size_t index);
 
-static PyObject *tier_row(const ebb_step_record *record, size_t index) {
+static PyObject *tier_row(const ebb_step_trace *record, size_t index) {
     const ebb_tier *tier = &record->options.tiers[index];
     return Py_BuildValue("(Kddd)", (count)tier->capacity_bytes, tier->read_bytes_per_s,
                          tier->write_bytes_per_s, tier->handling_ns_per_byte);
 }
 
-static PyObject *point_row(const ebb_step_record *record, size_t index) {
+static PyObject *point_row(const ebb_step_trace *record, size_t index) {
     const ebb_point *point = &record->trace.points[index];
     return Py_BuildValue("(KKi)", (count)point->compute_ns, (count)point->unmovable_bytes,
                          (int)point->phase);
 }
 
-static PyObject *piece_row(const ebb_step_record *record, size_t index) {
-    const ebb_piece *piece = &record->trace.pieces[index];
+static PyObject *piece_row(const ebb_step_trace *record, size_t index) {
+    const ebb_traced_piece *piece = &record->trace.pieces[index];
     return Py_BuildValue("(Kii)", (count)piece->size_bytes, (int)piece->role,
                          (int)piece->placement);
 }
 
-static PyObject *use_row(const ebb_step_record *record, size_t index) {
+static PyObject *use_row(const ebb_step_trace *record, size_t index) {
     const ebb_use *use = &record->trace.uses[index];
     return Py_BuildValue("(IIIiI)", use->piece, use->first_point, use->last_point, (int)use->access,
                          use->fetch_point);
 }
 
-static PyObject *sample_row(const ebb_step_record *record, size_t index) {
+static PyObject *sample_row(const ebb_step_trace *record, size_t index) {
     _Static_assert(EBB_ROLE_COUNT == 4, "a new role is a new version of the trace file");
     const ebb_sample *origin = &record->samples[0];
     const ebb_sample *sample =
@@ -40,7 +40,7 @@ static PyObject *sample_row(const ebb_step_record *record, size_t index) {
                          (count)resident[2], (count)resident[3]);
 }
 
-static bool add_table(PyObject *dict, const char *name, const ebb_step_record *record,
+static bool add_table(PyObject *dict, const char *name, const ebb_step_trace *record,
                       size_t row_count, row_maker *make_row) {
     PyObject *table = PyList_New((Py_ssize_t)row_count);
     bool succeeded = table != NULL;
@@ -53,7 +53,7 @@ static bool add_table(PyObject *dict, const char *name, const ebb_step_record *r
     return succeeded;
 }
 
-PyObject *ebb_py_record(const ebb_step_record *record) {
+PyObject *ebb_py_record(const ebb_step_trace *record) {
     const ebb_trace *trace = &record->trace;
     size_t sample_count = trace->point_count ? trace->point_count + 1 : 0;
     PyObject *dict = Py_BuildValue("{sKsKsi}", "budget_bytes", (count)record->budget_bytes,

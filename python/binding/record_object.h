@@ -3,9 +3,9 @@
 #define EBB_RECORD_OBJECT_H
 
 #include "binding.h"
-#include "plan/record.h"
+#include "plan/step.h"
 
 /* A new dict that shares nothing with `record`, or NULL with an exception set. Needs the GIL. */
-PyObject *ebb_py_record(const ebb_step_record *record);
+PyObject *ebb_py_record(const ebb_step_trace *record);
 
 #endif

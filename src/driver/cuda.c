@@ -4,10 +4,10 @@
 
 #include "base/error.h"
 #include "driver/cuda_driver.h"
-#include "driver/device.h"
+#include "driver/driver.h"
 
 typedef struct cuda_device {
-    ebb_device device;
+    ebb_driver device;
     ebb_cuda_driver driver;
     int handle;
     ebb_cu_context context;
@@ -16,20 +16,20 @@ typedef struct cuda_device {
     _Atomic ebb_cu_result failure_to_leave;
 } cuda_device;
 
-static const ebb_cuda_driver *driver_of(ebb_device *device) {
+static const ebb_cuda_driver *driver_of(ebb_driver *device) {
     return &((cuda_device *)device)->driver;
 }
 
 /* The context is pushed at every call: a thread that has not computed yet has none, and one that
  * has may be on another device. */
-static ebb_status enter(ebb_device *device) {
+static ebb_status enter(ebb_driver *device) {
     cuda_device *cuda = (cuda_device *)device;
     ebb_cu_result earlier = atomic_exchange(&cuda->failure_to_leave, EBB_CUDA_SUCCESS);
     EBB_TRY(ebb_cuda_check(&cuda->driver, "cuCtxPopCurrent", earlier));
     return EBB_CUDA_CALL(&cuda->driver, cuCtxPushCurrent, cuda->context);
 }
 
-static ebb_status leave(ebb_device *device, const char *call, ebb_cu_result result) {
+static ebb_status leave(ebb_driver *device, const char *call, ebb_cu_result result) {
     cuda_device *cuda = (cuda_device *)device;
     ebb_cu_context left = NULL;
     ebb_cu_result leaving = cuda->driver.cuCtxPopCurrent(&left);
@@ -43,7 +43,7 @@ static ebb_status leave(ebb_device *device, const char *call, ebb_cu_result resu
     EBB_TRY(enter(device));                  \
     return leave((device), #name, driver_of(device)->name(__VA_ARGS__))
 
-static ebb_status stream_create(ebb_device *device, ebb_device_stream *stream) {
+static ebb_status stream_create(ebb_driver *device, ebb_device_stream *stream) {
     ebb_cu_stream made = NULL;
     EBB_TRY(enter(device));
     ebb_cu_result result = driver_of(device)->cuStreamCreate(&made, EBB_CU_STREAM_NON_BLOCKING);
@@ -51,20 +51,20 @@ static ebb_status stream_create(ebb_device *device, ebb_device_stream *stream) {
     return leave(device, "cuStreamCreate", result);
 }
 
-static ebb_status stream_destroy(ebb_device *device, ebb_device_stream stream) {
+static ebb_status stream_destroy(ebb_driver *device, ebb_device_stream stream) {
     RETURN_IN_CONTEXT(device, cuStreamDestroy, (ebb_cu_stream)stream);
 }
 
-static ebb_status stream_wait_event(ebb_device *device, ebb_device_stream stream,
+static ebb_status stream_wait_event(ebb_driver *device, ebb_device_stream stream,
                                     ebb_device_event event) {
     RETURN_IN_CONTEXT(device, cuStreamWaitEvent, (ebb_cu_stream)stream, (ebb_cu_event)event, 0);
 }
 
-static ebb_status stream_synchronize(ebb_device *device, ebb_device_stream stream) {
+static ebb_status stream_synchronize(ebb_driver *device, ebb_device_stream stream) {
     RETURN_IN_CONTEXT(device, cuStreamSynchronize, (ebb_cu_stream)stream);
 }
 
-static ebb_status event_create(ebb_device *device, bool timed, ebb_device_event *event) {
+static ebb_status event_create(ebb_driver *device, bool timed, ebb_device_event *event) {
     ebb_cu_event made = NULL;
     EBB_TRY(enter(device));
     unsigned int flags = timed ? EBB_CU_EVENT_DEFAULT : EBB_CU_EVENT_DISABLE_TIMING;
@@ -73,16 +73,16 @@ static ebb_status event_create(ebb_device *device, bool timed, ebb_device_event 
     return leave(device, "cuEventCreate", result);
 }
 
-static ebb_status event_destroy(ebb_device *device, ebb_device_event event) {
+static ebb_status event_destroy(ebb_driver *device, ebb_device_event event) {
     RETURN_IN_CONTEXT(device, cuEventDestroy, (ebb_cu_event)event);
 }
 
-static ebb_status event_record(ebb_device *device, ebb_device_event event,
+static ebb_status event_record(ebb_driver *device, ebb_device_event event,
                                ebb_device_stream stream) {
     RETURN_IN_CONTEXT(device, cuEventRecord, (ebb_cu_event)event, (ebb_cu_stream)stream);
 }
 
-static ebb_status event_query(ebb_device *device, ebb_device_event event, bool *done) {
+static ebb_status event_query(ebb_driver *device, ebb_device_event event, bool *done) {
     *done = false;
     EBB_TRY(enter(device));
     ebb_cu_result result = driver_of(device)->cuEventQuery((ebb_cu_event)event);
@@ -91,11 +91,11 @@ static ebb_status event_query(ebb_device *device, ebb_device_event event, bool *
                  result == EBB_CUDA_ERROR_NOT_READY ? EBB_CUDA_SUCCESS : result);
 }
 
-static ebb_status event_synchronize(ebb_device *device, ebb_device_event event) {
+static ebb_status event_synchronize(ebb_driver *device, ebb_device_event event) {
     RETURN_IN_CONTEXT(device, cuEventSynchronize, (ebb_cu_event)event);
 }
 
-static ebb_status event_elapsed(ebb_device *device, ebb_device_event start, ebb_device_event end,
+static ebb_status event_elapsed(ebb_driver *device, ebb_device_event start, ebb_device_event end,
                                 uint64_t *elapsed_ns) {
     float milliseconds = 0;
     EBB_TRY(enter(device));
@@ -105,32 +105,32 @@ static ebb_status event_elapsed(ebb_device *device, ebb_device_event start, ebb_
     return leave(device, "cuEventElapsedTime", result);
 }
 
-static ebb_status copy_to_host(ebb_device *device, void *to, ebb_device_address from,
+static ebb_status copy_to_host(ebb_driver *device, void *to, ebb_device_address from,
                                size_t size_bytes, ebb_device_stream stream) {
     RETURN_IN_CONTEXT(device, cuMemcpyDtoHAsync, to, from, size_bytes, (ebb_cu_stream)stream);
 }
 
-static ebb_status copy_to_device(ebb_device *device, ebb_device_address to, const void *from,
+static ebb_status copy_to_device(ebb_driver *device, ebb_device_address to, const void *from,
                                  size_t size_bytes, ebb_device_stream stream) {
     RETURN_IN_CONTEXT(device, cuMemcpyHtoDAsync, to, from, size_bytes, (ebb_cu_stream)stream);
 }
 
-static ebb_status fill_zeros(ebb_device *device, ebb_device_address to, size_t size_bytes,
+static ebb_status fill_zeros(ebb_driver *device, ebb_device_address to, size_t size_bytes,
                              ebb_device_stream stream) {
     RETURN_IN_CONTEXT(device, cuMemsetD8Async, to, 0, size_bytes, (ebb_cu_stream)stream);
 }
 
 /* A device that cannot map accepts the flag all the same, and fails in host_map(). */
-static ebb_status host_pin(ebb_device *device, void *address, size_t size_bytes) {
+static ebb_status host_pin(ebb_driver *device, void *address, size_t size_bytes) {
     RETURN_IN_CONTEXT(device, cuMemHostRegister, address, size_bytes,
                       EBB_CU_MEMHOSTREGISTER_PORTABLE | EBB_CU_MEMHOSTREGISTER_DEVICEMAP);
 }
 
-static ebb_status host_unpin(ebb_device *device, void *address) {
+static ebb_status host_unpin(ebb_driver *device, void *address) {
     RETURN_IN_CONTEXT(device, cuMemHostUnregister, address);
 }
 
-static ebb_status host_map(ebb_device *device, void *address, ebb_device_address *mapped) {
+static ebb_status host_map(ebb_driver *device, void *address, ebb_device_address *mapped) {
     ebb_cu_address found = 0;
     EBB_TRY(enter(device));
     ebb_cu_result result = driver_of(device)->cuMemHostGetDevicePointer(&found, address, 0);
@@ -138,7 +138,7 @@ static ebb_status host_map(ebb_device *device, void *address, ebb_device_address
     return leave(device, "cuMemHostGetDevicePointer", result);
 }
 
-static ebb_status memory_allocate(ebb_device *device, size_t size_bytes,
+static ebb_status memory_allocate(ebb_driver *device, size_t size_bytes,
                                   ebb_device_address *address) {
     ebb_cu_address made = 0;
     EBB_TRY(enter(device));
@@ -147,11 +147,11 @@ static ebb_status memory_allocate(ebb_device *device, size_t size_bytes,
     return leave(device, "cuMemAlloc", result);
 }
 
-static ebb_status memory_free(ebb_device *device, ebb_device_address address) {
+static ebb_status memory_free(ebb_driver *device, ebb_device_address address) {
     RETURN_IN_CONTEXT(device, cuMemFree, address);
 }
 
-static ebb_status memory_available(ebb_device *device, uint64_t *available_bytes) {
+static ebb_status memory_available(ebb_driver *device, uint64_t *available_bytes) {
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     EBB_TRY(enter(device));
@@ -160,7 +160,7 @@ static ebb_status memory_available(ebb_device *device, uint64_t *available_bytes
     return leave(device, "cuMemGetInfo", result);
 }
 
-static ebb_status close_device(ebb_device *device) {
+static ebb_status close_device(ebb_driver *device) {
     cuda_device *cuda = (cuda_device *)device;
     ebb_status status = EBB_CUDA_CALL(&cuda->driver, cuDevicePrimaryCtxRelease, cuda->handle);
     if (status == EBB_OK) {
@@ -170,7 +170,7 @@ static ebb_status close_device(ebb_device *device) {
     return status;
 }
 
-static const ebb_device_table cuda_table = {
+static const ebb_driver_table cuda_table = {
     .close = close_device,
     .stream_create = stream_create,
     .stream_destroy = stream_destroy,
@@ -234,7 +234,7 @@ static ebb_status join(cuda_device *cuda, const char *library, int ordinal) {
     return EBB_CUDA_CALL(&cuda->driver, cuDevicePrimaryCtxRetain, &cuda->context, cuda->handle);
 }
 
-ebb_status ebb_cuda_open(const char *library, int ordinal, ebb_device **device) {
+ebb_status ebb_cuda_open(const char *library, int ordinal, ebb_driver **device) {
     *device = NULL;
     cuda_device *cuda = calloc(1, sizeof *cuda);
     if (!cuda) {

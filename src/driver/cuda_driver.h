@@ -1,7 +1,7 @@
 /* The part of NVIDIA's driver API that we call, declared here so that building needs no toolkit.
  * tests/c/driver/test_cuda_declarations.c holds every line of it against cuda.h. */
-#ifndef EBB_DEVICE_CUDA_DRIVER_H
-#define EBB_DEVICE_CUDA_DRIVER_H
+#ifndef EBB_DRIVER_CUDA_DRIVER_H
+#define EBB_DRIVER_CUDA_DRIVER_H
 
 #include <stddef.h>
 

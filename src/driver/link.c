@@ -8,7 +8,7 @@ enum {
 };
 
 typedef struct probe {
-    ebb_device *device;
+    ebb_driver *device;
     size_t size_bytes;
     void *host;
     bool pinned;
@@ -18,7 +18,7 @@ typedef struct probe {
 } probe;
 
 static ebb_status set_up(probe *rig) {
-    ebb_device *device = rig->device;
+    ebb_driver *device = rig->device;
     EBB_TRY(ebb_os_memory_reserve(rig->size_bytes, &rig->host));
     EBB_TRY(device->table->host_pin(device, rig->host, rig->size_bytes));
     rig->pinned = true;
@@ -29,8 +29,8 @@ static ebb_status set_up(probe *rig) {
 }
 
 static void tear_down(probe *rig, ebb_error *error) {
-    ebb_device *device = rig->device;
-    const ebb_device_table *table = device->table;
+    ebb_driver *device = rig->device;
+    const ebb_driver_table *table = device->table;
     if (rig->stream) {
         ebb_error_keep(error, table->stream_synchronize(device, rig->stream));
         ebb_error_keep(error, table->stream_destroy(device, rig->stream));
@@ -46,8 +46,8 @@ static void tear_down(probe *rig, ebb_error *error) {
 }
 
 static ebb_status time_copy(const probe *rig, bool to_host, double *best_bytes_per_s) {
-    ebb_device *device = rig->device;
-    const ebb_device_table *table = device->table;
+    ebb_driver *device = rig->device;
+    const ebb_driver_table *table = device->table;
     uint64_t elapsed_ns = 0;
     EBB_TRY(table->event_record(device, rig->start, rig->stream));
     EBB_TRY(
@@ -71,7 +71,7 @@ static ebb_status measure(probe *rig, ebb_link_rates *rates) {
     return EBB_OK;
 }
 
-ebb_status ebb_device_measure_link(ebb_device *device, size_t size_bytes, ebb_link_rates *rates) {
+ebb_status ebb_device_measure_link(ebb_driver *device, size_t size_bytes, ebb_link_rates *rates) {
     probe rig = {.device = device, .size_bytes = size_bytes};
     ebb_error first = {0};
     *rates = (ebb_link_rates){0};

@@ -1,8 +1,8 @@
 /* Times the link between a device and pinned host memory. */
-#ifndef EBB_DEVICE_LINK_H
-#define EBB_DEVICE_LINK_H
+#ifndef EBB_DRIVER_LINK_H
+#define EBB_DRIVER_LINK_H
 
-#include "driver/device.h"
+#include "driver/driver.h"
 
 typedef struct ebb_link_rates {
     double to_host_bytes_per_s;
@@ -11,6 +11,6 @@ typedef struct ebb_link_rates {
 
 /* The best of a few copies of `size_bytes`, which is whole pages, one way at a time. It takes that
  * much memory on both sides meanwhile. */
-ebb_status ebb_device_measure_link(ebb_device *device, size_t size_bytes, ebb_link_rates *rates);
+ebb_status ebb_device_measure_link(ebb_driver *device, size_t size_bytes, ebb_link_rates *rates);
 
 #endif

@@ -32,7 +32,7 @@ static ebb_status check_points(const ebb_trace *trace) {
 static ebb_status check_pieces(const ebb_trace *trace) {
     uint64_t total_bytes = 0;
     for (size_t i = 0; i < trace->piece_count; i++) {
-        const ebb_piece *piece = &trace->pieces[i];
+        const ebb_traced_piece *piece = &trace->pieces[i];
         if ((unsigned)piece->role >= EBB_ROLE_COUNT ||
             (unsigned)piece->placement > EBB_PLACE_OFFLOAD) {
             return ebb_fail(EBB_INVALID, "piece %zu has an unknown role or placement", i);

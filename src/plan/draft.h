@@ -61,8 +61,8 @@ ebb_status ebb_assign_tiers(ebb_draft *draft);
 /* Times the fetches, and may postpone writes. */
 ebb_status ebb_time_transfers(ebb_draft *draft);
 
-/* On failure `schedule` is empty. */
-ebb_status ebb_write_schedule(const ebb_draft *draft, ebb_schedule *schedule);
+/* On failure `plan` is empty. */
+ebb_status ebb_write_actions(const ebb_draft *draft, ebb_plan *plan);
 
 /* The most that idle pieces and transfers can have at a point. */
 static inline int64_t ebb_draft_room_bytes(const ebb_draft *draft, int32_t point) {

@@ -91,14 +91,14 @@ static double mean_room_bytes(const ebb_draft *draft) {
 }
 
 /* Each draft starts from the flows of the one before. */
-static ebb_status redraft(ebb_draft *draft, ebb_schedule *schedule) {
+static ebb_status redraft(ebb_draft *draft, ebb_plan *plan) {
     ebb_size_buffers(draft, draft->tactic.in_flight_bytes);
     EBB_TRY(ebb_choose_gaps(draft));
     ebb_trace_flows(draft);
     ebb_size_buffers(draft, INT64_MAX);
     EBB_TRY(ebb_assign_tiers(draft));
     EBB_TRY(ebb_time_transfers(draft));
-    return ebb_write_schedule(draft, schedule);
+    return ebb_write_actions(draft, plan);
 }
 
 static double cost_ns(const ebb_draft *draft, const ebb_forecast *forecast) {
@@ -107,36 +107,35 @@ static double cost_ns(const ebb_draft *draft, const ebb_forecast *forecast) {
 }
 
 typedef struct contest {
-    ebb_schedule *winner;
+    ebb_plan *winner;
     double winning_cost_ns;
     uint64_t first_step_ns; /* which beats the baseline; no saving of writes may undo that */
     bool is_settled;
 } contest;
 
 static ebb_status enter_draft(ebb_draft *draft, contest *state) {
-    ebb_schedule schedule = {0};
+    ebb_plan plan = {0};
     ebb_forecast forecast = {0};
-    EBB_TRY(redraft(draft, &schedule));
-    ebb_status status =
-        ebb_simulate_timeline(draft->timeline, draft->options, &schedule, &forecast);
+    EBB_TRY(redraft(draft, &plan));
+    ebb_status status = ebb_simulate_timeline(draft->timeline, draft->options, &plan, &forecast);
     bool is_first = !state->winner->actions;
     state->first_step_ns = is_first ? forecast.step_ns : state->first_step_ns;
     if (is_first || (cost_ns(draft, &forecast) < state->winning_cost_ns &&
                      forecast.step_ns <= state->first_step_ns)) {
-        ebb_schedule_free(state->winner);
-        *state->winner = schedule;
+        ebb_plan_free(state->winner);
+        *state->winner = plan;
         state->winning_cost_ns = cost_ns(draft, &forecast);
     } else {
-        ebb_schedule_free(&schedule);
+        ebb_plan_free(&plan);
     }
     state->is_settled =
         (double)forecast.stall_ns <= NEGLIGIBLE_STALL_SHARE * (double)forecast.step_ns;
     return status;
 }
 
-static ebb_status search(ebb_draft *draft, ebb_schedule *schedule) {
+static ebb_status search(ebb_draft *draft, ebb_plan *plan) {
     double room_bytes = mean_room_bytes(draft);
-    contest state = {.winner = schedule};
+    contest state = {.winner = plan};
     for (size_t i = 0; i < sizeof TACTICS / sizeof *TACTICS && !state.is_settled; i++) {
         draft->tactic = (ebb_tactic){(int64_t)(TACTICS[i].in_flight_share * room_bytes),
                                      TACTICS[i].postpones_writes};
@@ -149,18 +148,18 @@ static ebb_status search(ebb_draft *draft, ebb_schedule *schedule) {
     return EBB_OK;
 }
 
-static ebb_status plan_draft(ebb_draft *draft, ebb_schedule *schedule) {
+static ebb_status plan_draft(ebb_draft *draft, ebb_plan *plan) {
     if (!must_move(draft)) {
-        return ebb_write_schedule(draft, schedule);
+        return ebb_write_actions(draft, plan);
     }
     draft->link = slowest_needed_tier(draft);
     ebb_trace_flows(draft);
-    return draft->options->strategy == EBB_STRATEGY_BLOCKING ? redraft(draft, schedule)
-                                                             : search(draft, schedule);
+    return draft->options->strategy == EBB_STRATEGY_BLOCKING ? redraft(draft, plan)
+                                                             : search(draft, plan);
 }
 
 static ebb_status plan_timeline(const ebb_timeline *timeline, const ebb_plan_options *options,
-                                ebb_schedule *schedule) {
+                                ebb_plan *plan) {
     EBB_TRY(check_budget(timeline, options));
     size_t stays = (size_t)timeline->stay_count + 1;
     size_t points = (size_t)timeline->point_count + 1;
@@ -172,7 +171,7 @@ static ebb_status plan_timeline(const ebb_timeline *timeline, const ebb_plan_opt
                        .ranking = calloc(stays, sizeof(uint32_t))};
     ebb_status status;
     if (draft.moves && draft.flows && draft.free_bytes && draft.ranking) {
-        status = plan_draft(&draft, schedule);
+        status = plan_draft(&draft, plan);
     } else {
         status = ebb_out_of_memory("the plan");
     }
@@ -183,15 +182,14 @@ static ebb_status plan_timeline(const ebb_timeline *timeline, const ebb_plan_opt
     return status;
 }
 
-ebb_status ebb_plan(const ebb_trace *trace, const ebb_plan_options *options,
-                    ebb_schedule *schedule) {
-    *schedule = (ebb_schedule){0};
+ebb_status ebb_plan_make(const ebb_trace *trace, const ebb_plan_options *options, ebb_plan *plan) {
+    *plan = (ebb_plan){0};
     EBB_TRY(ebb_check_plan_options(options));
     ebb_timeline timeline;
     EBB_TRY(ebb_timeline_build(trace, &timeline));
-    ebb_status status = plan_timeline(&timeline, options, schedule);
+    ebb_status status = plan_timeline(&timeline, options, plan);
     if (status != EBB_OK) {
-        ebb_schedule_free(schedule);
+        ebb_plan_free(plan);
     }
     ebb_timeline_free(&timeline);
     return status;

@@ -50,11 +50,11 @@ typedef struct ebb_action {
 
 /* One step in the steady state: it ends as it starts, and no transfer is left for the next step to
  * wait for but ones that an action of that step names. */
-typedef struct ebb_schedule {
+typedef struct ebb_plan {
     ebb_action *actions; /* in the order of execution */
     size_t action_count;
     uint8_t *start_tiers; /* for each piece; 0 also while it is on its way in or out */
-} ebb_schedule;
+} ebb_plan;
 
 /* The least first tier that a trace can run in, and the point that needs it. */
 typedef struct ebb_need {
@@ -65,11 +65,10 @@ typedef struct ebb_need {
 ebb_status ebb_plan_need(const ebb_trace *trace, ebb_need *need);
 
 /* Fails with EBB_OVER_BUDGET if the first tier is below the need, or EBB_DISK_FULL if the others
- * cannot hold what must leave it. On failure `schedule` is empty. */
-ebb_status ebb_plan(const ebb_trace *trace, const ebb_plan_options *options,
-                    ebb_schedule *schedule);
+ * cannot hold what must leave it. On failure `plan` is empty. */
+ebb_status ebb_plan_make(const ebb_trace *trace, const ebb_plan_options *options, ebb_plan *plan);
 
-void ebb_schedule_free(ebb_schedule *schedule);
+void ebb_plan_free(ebb_plan *plan);
 
 typedef struct ebb_forecast {
     uint64_t step_ns;
@@ -80,9 +79,9 @@ typedef struct ebb_forecast {
     uint64_t phase_stall_ns[EBB_PHASE_COUNT];
 } ebb_forecast;
 
-/* Replays a schedule in the steady state. Fails with EBB_INVALID if a use finds its piece absent,
+/* Replays a plan in the steady state. Fails with EBB_INVALID if a use finds its piece absent,
  * data is dropped unwritten, or an action does not fit the state of its piece. */
 ebb_status ebb_simulate(const ebb_trace *trace, const ebb_plan_options *options,
-                        const ebb_schedule *schedule, ebb_forecast *forecast);
+                        const ebb_plan *plan, ebb_forecast *forecast);
 
 #endif

@@ -1,4 +1,4 @@
-/* Replays a schedule the way the runtime follows it. A released piece keeps its memory until that
+/* Replays a plan the way the runtime follows it. A released piece keeps its memory until that
  * is wanted, and a fetch starts once it finds memory without waiting. */
 #include "plan/simulate.h"
 
@@ -22,7 +22,7 @@ typedef enum whereabouts {
     WHEREABOUTS_COUNT
 } whereabouts;
 
-/* A schedule does not say which resident pieces start with a copy below. */
+/* A plan does not say which resident pieces start with a copy below. */
 enum {
     NO_COPY = 0,
     UNKNOWN_COPY = EBB_MAX_TIERS
@@ -42,7 +42,7 @@ typedef struct piece_state {
 typedef struct simulation {
     const ebb_timeline *timeline;
     const ebb_plan_options *options;
-    const ebb_schedule *schedule;
+    const ebb_plan *plan;
     piece_state *pieces;
     piece_state lines[WHEREABOUTS_COUNT]; /* the ends of rings */
     ebb_link links[EBB_MAX_TIERS];
@@ -176,7 +176,7 @@ static bool is_in_use(const simulation *sim, const piece_state *piece) {
     return piece->stay && piece->stay->first < sim->point && sim->point < piece->stay->end;
 }
 
-static const ebb_piece *facts_of(const simulation *sim, const piece_state *piece) {
+static const ebb_traced_piece *facts_of(const simulation *sim, const piece_state *piece) {
     return &sim->timeline->trace->pieces[piece - sim->pieces];
 }
 
@@ -265,11 +265,11 @@ static void discard_dead(simulation *sim) {
 }
 
 static ebb_status run_actions(simulation *sim) {
-    const ebb_schedule *schedule = sim->schedule;
-    for (; sim->next_action < schedule->action_count &&
-           schedule->actions[sim->next_action].point == (uint32_t)sim->point;
+    const ebb_plan *plan = sim->plan;
+    for (; sim->next_action < plan->action_count &&
+           plan->actions[sim->next_action].point == (uint32_t)sim->point;
          sim->next_action++) {
-        EBB_TRY(act(sim, &schedule->actions[sim->next_action]));
+        EBB_TRY(act(sim, &plan->actions[sim->next_action]));
     }
     return EBB_OK;
 }
@@ -365,7 +365,7 @@ static uint8_t tier_of(const piece_state *piece) {
 }
 
 static ebb_status check_end_of_step(simulation *sim) {
-    if (sim->next_action < sim->schedule->action_count) {
+    if (sim->next_action < sim->plan->action_count) {
         return ebb_fail(EBB_INVALID, "action %zu is out of order or outside the step",
                         sim->next_action);
     }
@@ -373,7 +373,7 @@ static ebb_status check_end_of_step(simulation *sim) {
     sim->next_death = 0;
     discard_dead(sim);
     for (size_t i = 0; i < sim->timeline->trace->piece_count; i++) {
-        if (tier_of(&sim->pieces[i]) != sim->schedule->start_tiers[i]) {
+        if (tier_of(&sim->pieces[i]) != sim->plan->start_tiers[i]) {
             return refuse(sim, &sim->pieces[i], "does not end the step where it starts it");
         }
         sim->pieces[i].stay = NULL;
@@ -402,7 +402,7 @@ static ebb_status set_up(simulation *sim) {
     }
     for (size_t i = 0; i < trace->piece_count; i++) {
         piece_state *piece = &sim->pieces[i];
-        uint8_t tier = sim->schedule->start_tiers[i];
+        uint8_t tier = sim->plan->start_tiers[i];
         piece->size_bytes = (int64_t)trace->pieces[i].size_bytes;
         if (tier == 0) {
             move_to(sim, piece, RESIDENT);
@@ -445,8 +445,8 @@ static ebb_status run_to_steady_state(simulation *sim, ebb_forecast *forecast) {
 }
 
 ebb_status ebb_simulate_timeline(const ebb_timeline *timeline, const ebb_plan_options *options,
-                                 const ebb_schedule *schedule, ebb_forecast *forecast) {
-    simulation sim = {.timeline = timeline, .options = options, .schedule = schedule};
+                                 const ebb_plan *plan, ebb_forecast *forecast) {
+    simulation sim = {.timeline = timeline, .options = options, .plan = plan};
     piece_state *pieces = calloc(timeline->trace->piece_count + 1, sizeof *pieces);
     if (!pieces) {
         return ebb_out_of_memory("the simulation");
@@ -458,15 +458,15 @@ ebb_status ebb_simulate_timeline(const ebb_timeline *timeline, const ebb_plan_op
 }
 
 ebb_status ebb_simulate(const ebb_trace *trace, const ebb_plan_options *options,
-                        const ebb_schedule *schedule, ebb_forecast *forecast) {
+                        const ebb_plan *plan, ebb_forecast *forecast) {
     *forecast = (ebb_forecast){0};
     EBB_TRY(ebb_check_plan_options(options));
-    if (!schedule || !schedule->start_tiers || (schedule->action_count && !schedule->actions)) {
-        return ebb_fail(EBB_INVALID, "the schedule is empty");
+    if (!plan || !plan->start_tiers || (plan->action_count && !plan->actions)) {
+        return ebb_fail(EBB_INVALID, "the plan is empty");
     }
     ebb_timeline timeline;
     EBB_TRY(ebb_timeline_build(trace, &timeline));
-    ebb_status status = ebb_simulate_timeline(&timeline, options, schedule, forecast);
+    ebb_status status = ebb_simulate_timeline(&timeline, options, plan, forecast);
     ebb_timeline_free(&timeline);
     return status;
 }

@@ -5,6 +5,6 @@
 
 /* ebb_simulate() for options that have been checked. */
 ebb_status ebb_simulate_timeline(const ebb_timeline *timeline, const ebb_plan_options *options,
-                                 const ebb_schedule *schedule, ebb_forecast *forecast);
+                                 const ebb_plan *plan, ebb_forecast *forecast);
 
 #endif

@@ -33,7 +33,7 @@ void ebb_integrate(int64_t *steps, int32_t point_count) {
 }
 
 static ebb_stay *append_stay(ebb_timeline *timeline, uint32_t piece) {
-    const ebb_piece *facts = &timeline->trace->pieces[piece];
+    const ebb_traced_piece *facts = &timeline->trace->pieces[piece];
     ebb_stay *stay = &timeline->stays[timeline->stay_count];
     *stay = (ebb_stay){.size_bytes = (int64_t)facts->size_bytes,
                        .piece = piece,

@@ -36,11 +36,11 @@ typedef enum ebb_placement {
 } ebb_placement;
 
 /* What moves as a whole: one chunk of a block. */
-typedef struct ebb_piece {
+typedef struct ebb_traced_piece {
     uint64_t size_bytes;
     ebb_role role;
     ebb_placement placement;
-} ebb_piece;
+} ebb_traced_piece;
 
 typedef enum ebb_access {
     EBB_ACCESS_READ,
@@ -64,7 +64,7 @@ typedef struct ebb_use {
 
 typedef struct ebb_trace {
     const ebb_point *points;
-    const ebb_piece *pieces;
+    const ebb_traced_piece *pieces;
     const ebb_use *uses;
     size_t point_count;
     size_t piece_count;

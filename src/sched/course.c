@@ -16,10 +16,10 @@ bool ebb_course_reach(ebb_course *course, const ebb_recorder *previous, uint64_t
 }
 
 const ebb_action *ebb_course_take_action(ebb_course *course) {
-    const ebb_schedule *schedule = &course->schedule;
-    bool is_due = course->next_action < schedule->action_count &&
-                  schedule->actions[course->next_action].point < course->next_point;
-    return is_due ? &schedule->actions[course->next_action++] : NULL;
+    const ebb_plan *plan = &course->plan;
+    bool is_due = course->next_action < plan->action_count &&
+                  plan->actions[course->next_action].point < course->next_point;
+    return is_due ? &plan->actions[course->next_action++] : NULL;
 }
 
 static size_t highest_unmovable_bytes(const ebb_recorder *recorder) {
@@ -44,8 +44,8 @@ bool ebb_course_rewind(ebb_course *course, const ebb_recorder *previous, size_t 
 ebb_status ebb_course_plan(ebb_course *course, const ebb_recorder *previous,
                            const ebb_plan_options *options) {
     ebb_trace trace = ebb_recorder_trace(previous);
-    ebb_schedule_free(&course->schedule);
-    ebb_status status = ebb_plan(&trace, options, &course->schedule);
+    ebb_plan_free(&course->plan);
+    ebb_status status = ebb_plan_make(&trace, options, &course->plan);
     course->exists = status == EBB_OK;
     course->shape = previous->shape;
     course->unmovable_peak_bytes = highest_unmovable_bytes(previous);

@@ -7,7 +7,7 @@
 
 /* All zeros is no plan. */
 typedef struct ebb_course {
-    ebb_schedule schedule;
+    ebb_plan plan;
     bool exists;
     bool on_course; /* the current point is the plan's */
     size_t next_point;

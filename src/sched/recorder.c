@@ -62,9 +62,9 @@ uint32_t ebb_recorder_enrol(ebb_recorder *recorder, ebb_subject subject) {
     return (uint32_t)recorder->pieces.count - 1;
 }
 
-const ebb_piece *ebb_recorder_find(const ebb_recorder *recorder, ebb_piece_name name) {
+const ebb_traced_piece *ebb_recorder_find(const ebb_recorder *recorder, ebb_piece_name name) {
     size_t known = ebb_map_get(&recorder->piece_by_name, ebb_hash(name.block, name.chunk));
-    return known ? (const ebb_piece *)recorder->pieces.items + known - 1 : NULL;
+    return known ? (const ebb_traced_piece *)recorder->pieces.items + known - 1 : NULL;
 }
 
 void ebb_recorder_begin_use(ebb_recorder *recorder, ebb_subject subject, ebb_access access) {

@@ -5,7 +5,7 @@
 
 #include "base/map.h"
 #include "memory/ram/store/block.h"
-#include "plan/record.h"
+#include "plan/step.h"
 
 /* Which chunk a piece stands for, in any step. */
 typedef struct ebb_piece_name {
@@ -23,7 +23,7 @@ typedef struct ebb_array {
 typedef struct ebb_recorder {
     ebb_array points;      /* ebb_point */
     ebb_array samples;     /* ebb_sample */
-    ebb_array pieces;      /* ebb_piece */
+    ebb_array pieces;      /* ebb_traced_piece */
     ebb_array piece_names; /* ebb_piece_name */
     ebb_array uses;        /* ebb_use */
     ebb_map point_by_name; /* these three hold 1 + the index */
@@ -45,7 +45,7 @@ ebb_sample *ebb_recorder_sample(ebb_recorder *recorder);
 /* What the recorder needs to know of whatever moves as a whole. */
 typedef struct ebb_subject {
     ebb_piece_name name;
-    ebb_piece piece;
+    ebb_traced_piece piece;
     bool pinned;
     size_t *open_use; /* 1 + the index of the use being recorded, or 0 */
 } ebb_subject;
@@ -54,7 +54,7 @@ typedef struct ebb_subject {
 uint32_t ebb_recorder_enrol(ebb_recorder *recorder, ebb_subject subject);
 
 /* The piece of that name, or NULL. */
-const ebb_piece *ebb_recorder_find(const ebb_recorder *recorder, ebb_piece_name name);
+const ebb_traced_piece *ebb_recorder_find(const ebb_recorder *recorder, ebb_piece_name name);
 
 /* Begins a use. CREATE and DISCARD count from the next point: the current one has already counted
  * the subject as it was. The use lasts until it is ended, if the subject is pinned. */

@@ -85,7 +85,7 @@ void ebb_tier_begin_stretch(ebb_tier_runtime *runtime) {
 
 static size_t foreseen_growth_bytes(const ebb_tier_runtime *runtime) {
     if (runtime->course.on_course) {
-        const ebb_step_record *step = &runtime->last_step;
+        const ebb_step_trace *step = &runtime->last_step;
         size_t point = runtime->course.next_point - 1;
         return ebb_excess(step->trace.points[point].unmovable_bytes,
                           step->samples[point].unmovable_bytes);

@@ -63,7 +63,8 @@ static void become_saved(ebb_tier_runtime *runtime, ebb_tier_block *block, uint6
     if (offload && piece->placement == EBB_PLACE_PLANNED) {
         piece->placement = EBB_PLACE_OFFLOAD;
     }
-    const ebb_piece *before = ebb_recorder_find(&runtime->previous, ebb_tier_subject(piece).name);
+    const ebb_traced_piece *before =
+        ebb_recorder_find(&runtime->previous, ebb_tier_subject(piece).name);
     if (before) {
         runtime->budget.saved_bytes += piece->size_bytes;
         runtime->budget.saved_before_bytes += before->size_bytes;

@@ -50,7 +50,7 @@ static void perform(ebb_tier_runtime *runtime, const ebb_action *action) {
 static void head_for_start(ebb_tier_runtime *runtime) {
     for (size_t index = 0; index < runtime->previous.pieces.count; index++) {
         ebb_tier_piece *piece = piece_at(runtime, index);
-        unsigned tier = runtime->course.schedule.start_tiers[index];
+        unsigned tier = runtime->course.plan.start_tiers[index];
         if (!piece || tier == EBB_NOWHERE) {
             continue;
         }
@@ -79,9 +79,9 @@ void ebb_tier_follow(ebb_tier_runtime *runtime, uint64_t point_name) {
 
 void ebb_tier_stage_plan(ebb_tier_runtime *runtime) {
     const ebb_course *course = &runtime->course;
-    size_t end = ebb_min(course->schedule.action_count, course->next_action + MOST_ACTIONS_AHEAD);
+    size_t end = ebb_min(course->plan.action_count, course->next_action + MOST_ACTIONS_AHEAD);
     for (size_t i = course->next_action; course->on_course && i < end; i++) {
-        const ebb_action *action = &course->schedule.actions[i];
+        const ebb_action *action = &course->plan.actions[i];
         ebb_tier_piece *piece =
             action->kind == EBB_START_FETCH ? piece_at(runtime, action->piece) : NULL;
         if (piece && piece->state == EBB_PIECE_ABSENT && !ebb_tier_stage_piece(runtime, piece, 0)) {
@@ -138,7 +138,7 @@ void ebb_tier_renew_plan(ebb_tier_runtime *runtime) {
     ebb_plan_options quick = *options;
     quick.strategy = EBB_STRATEGY_BLOCKING;
     if (ebb_tier_ok(runtime, ebb_course_plan(course, &runtime->previous, &quick)) &&
-        course->schedule.action_count > 0) {
+        course->plan.action_count > 0) {
         while (ebb_tier_catch_up(runtime, 0)) {
         }
         *options = plan_options(runtime);

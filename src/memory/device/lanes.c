@@ -83,7 +83,7 @@ double ebb_tier_lane_rate(ebb_tier_runtime *runtime, ebb_lane *lane) {
 
 /* A second failure means a dead context, in which nothing runs any more. */
 void ebb_tier_drain(ebb_tier_runtime *runtime, ebb_device_stream stream) {
-    ebb_device *device = runtime->device;
+    ebb_driver *device = runtime->device;
     if (!ebb_tier_driver_ok(runtime, device->table->stream_synchronize(device, stream))) {
         (void)device->table->stream_synchronize(device, stream);
     }

@@ -165,7 +165,7 @@ void ebb_tier_destroy(ebb_tier_runtime *runtime) {
     ebb_map_free(&runtime->block_by_name);
     ebb_recorder_free(&runtime->recorder);
     ebb_recorder_free(&runtime->previous);
-    ebb_schedule_free(&runtime->course.schedule);
+    ebb_plan_free(&runtime->course.plan);
     pthread_mutex_unlock(&runtime->lock);
     pthread_mutex_destroy(&runtime->lock);
     free(runtime);

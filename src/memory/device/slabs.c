@@ -84,7 +84,7 @@ void ebb_tier_add_slab(ebb_tier_runtime *runtime, size_t size_bytes) {
 
 void ebb_tier_remove_slab(ebb_tier_runtime *runtime, ebb_slab *slab) {
     ebb_pinned_pool *pool = &runtime->pool;
-    ebb_device *device = runtime->device;
+    ebb_driver *device = runtime->device;
     for (ebb_buffer *buffer = slab->first, *next = NULL; buffer; buffer = next) {
         next = buffer->next_in_slab;
         retire(pool, buffer);

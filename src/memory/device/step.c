@@ -125,10 +125,10 @@ static void turn_recording(ebb_tier_runtime *runtime) {
         ebb_recorder_free(&runtime->previous);
     }
     ebb_tier_age_marks(runtime);
-    runtime->last_step = (ebb_step_record){.trace = ebb_recorder_trace(&runtime->previous),
-                                           .budget_bytes = runtime->budget.total_bytes,
-                                           .samples = runtime->previous.samples.items,
-                                           .end = sample_now(runtime)};
+    runtime->last_step = (ebb_step_trace){.trace = ebb_recorder_trace(&runtime->previous),
+                                          .budget_bytes = runtime->budget.total_bytes,
+                                          .samples = runtime->previous.samples.items,
+                                          .end = sample_now(runtime)};
     ebb_tier_start_recording(runtime);
     ebb_tier_open_mark(runtime, true);
 }
@@ -176,8 +176,8 @@ ebb_status ebb_tier_end_step(ebb_tier_runtime *runtime, ebb_device_stream stream
 }
 
 static void visit_last_step(ebb_tier_runtime *runtime,
-                            void (*visit)(const ebb_step_record *, void *), void *context) {
-    ebb_step_record *step = &runtime->last_step;
+                            void (*visit)(const ebb_step_trace *, void *), void *context) {
+    ebb_step_trace *step = &runtime->last_step;
     if (step->trace.point_count == 0) {
         (void)ebb_tier_ok(runtime,
                           ebb_fail(EBB_INVALID, "no whole step, with its update, has run yet"));
@@ -197,7 +197,7 @@ static void visit_last_step(ebb_tier_runtime *runtime,
 }
 
 ebb_status ebb_tier_last_step(ebb_tier_runtime *runtime,
-                              void (*visit)(const ebb_step_record *, void *), void *context) {
+                              void (*visit)(const ebb_step_trace *, void *), void *context) {
     if (ebb_tier_lock(runtime)) {
         visit_last_step(runtime, visit, context);
     }

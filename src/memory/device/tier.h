@@ -15,7 +15,7 @@
 #ifndef EBB_TIER_TIER_H
 #define EBB_TIER_TIER_H
 
-#include "driver/device.h"
+#include "driver/driver.h"
 #include "memory/ram/runtime.h"
 
 typedef struct ebb_tier_runtime ebb_tier_runtime;
@@ -87,7 +87,7 @@ typedef struct ebb_tier_callbacks {
 #define EBB_TIER_FEWEST_PAGES 8
 
 typedef struct ebb_tier_options {
-    ebb_device *device; /* outlives the runtime */
+    ebb_driver *device; /* outlives the runtime */
     ebb_tier_callbacks callbacks;
     size_t device_bytes; /* the budget for what usage() reports */
     size_t
@@ -311,6 +311,6 @@ void ebb_tier_describe(ebb_tier_runtime *runtime, ebb_tier_report *report);
 
 /* Calls `visit` with the last whole step, as a callback. Fails if there is none yet. */
 ebb_status ebb_tier_last_step(ebb_tier_runtime *runtime,
-                              void (*visit)(const ebb_step_record *, void *), void *context);
+                              void (*visit)(const ebb_step_trace *, void *), void *context);
 
 #endif

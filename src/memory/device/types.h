@@ -248,7 +248,7 @@ struct ebb_tier_runtime {
     bool closed;
     bool pages_on; /* after closing, since the device cannot hold everything */
 
-    ebb_device *device;
+    ebb_driver *device;
     ebb_device_stream stream; /* the current one */
     ebb_lane outward;
     ebb_lane inward;
@@ -288,7 +288,7 @@ struct ebb_tier_runtime {
 
     ebb_recorder recorder;
     ebb_recorder previous;
-    ebb_step_record last_step;
+    ebb_step_trace last_step;
     ebb_course course;
     ebb_timer timer;
     uint64_t anchor; /* the latest point that saved tensors are named after */

@@ -3,7 +3,7 @@
 #ifndef EBB_TIER_WAITS_H
 #define EBB_TIER_WAITS_H
 
-#include "driver/device.h"
+#include "driver/driver.h"
 
 typedef enum ebb_wait {
     EBB_WAIT_TO_EVICT,      /* the outward stream, for the work that makes a block */
@@ -21,8 +21,8 @@ typedef enum ebb_wait {
     EBB_WAIT_COUNT
 } ebb_wait;
 
-ebb_status ebb_stream_waits(ebb_device *device, ebb_wait reason, ebb_device_stream stream,
+ebb_status ebb_stream_waits(ebb_driver *device, ebb_wait reason, ebb_device_stream stream,
                             ebb_device_event event);
-ebb_status ebb_host_waits(ebb_device *device, ebb_wait reason, ebb_device_event event);
+ebb_status ebb_host_waits(ebb_driver *device, ebb_wait reason, ebb_device_event event);
 
 #endif

@@ -46,7 +46,7 @@ static void head_for_start(ebb_runtime *runtime) {
     const ebb_session *session = &runtime->session;
     for (size_t piece = 0; piece < session->previous.pieces.count; piece++) {
         ebb_chunk *chunk = chunk_of_piece(session, piece);
-        unsigned tier = session->guide.schedule.start_tiers[piece];
+        unsigned tier = session->guide.plan.start_tiers[piece];
         if (tier == EBB_NOWHERE && !ebb_is_pressed(runtime)) {
             continue; /* the plan did not expect it, but there is room */
         }

@@ -104,7 +104,7 @@ typedef struct ebb_session {
 
     ebb_recorder recorder;
     ebb_recorder previous;
-    ebb_step_record last_step;
+    ebb_step_trace last_step;
     ebb_course guide;  /* its pieces and points are those of `previous` */
     size_t lent_bytes; /* sent away against it in this step, and to be fetched back */
     uint64_t anchor;   /* 0 until the step has one */

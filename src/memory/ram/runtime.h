@@ -14,7 +14,7 @@
 #include "ebbtide/adamw.h"
 #include "ebbtide/queue.h"
 #include "memory/ram/store/counts.h"
-#include "plan/record.h"
+#include "plan/step.h"
 
 typedef struct ebb_runtime ebb_runtime;
 typedef struct ebb_hold ebb_hold;
@@ -86,7 +86,7 @@ void ebb_runtime_report(ebb_runtime *runtime, ebb_report *report);
 
 /* Calls `visit` with the last whole step, under the lock. Fails if there is none yet. */
 ebb_status ebb_runtime_last_step(ebb_runtime *runtime,
-                                 void (*visit)(const ebb_step_record *, void *), void *context);
+                                 void (*visit)(const ebb_step_trace *, void *), void *context);
 
 /* The three handlers of pthread_atfork(). The child finds the runtime closed. */
 void ebb_runtime_before_fork(ebb_runtime *runtime);

@@ -129,7 +129,7 @@ static void forget_session(ebb_runtime *runtime) {
     ebb_map_free(&session->block_by_name);
     ebb_recorder_free(&session->recorder);
     ebb_recorder_free(&session->previous);
-    ebb_schedule_free(&session->guide.schedule);
+    ebb_plan_free(&session->guide.plan);
     *session = (ebb_session){0};
 }
 

@@ -170,11 +170,11 @@ static void close_recording(ebb_runtime *runtime) {
     if (session->previous.spoiled) {
         ebb_recorder_free(&session->previous);
     }
-    session->last_step = (ebb_step_record){.trace = ebb_recorder_trace(&session->previous),
-                                           .options = plan_options(runtime),
-                                           .budget_bytes = session->budget.total_bytes,
-                                           .samples = session->previous.samples.items,
-                                           .end = take_sample(runtime)};
+    session->last_step = (ebb_step_trace){.trace = ebb_recorder_trace(&session->previous),
+                                          .options = plan_options(runtime),
+                                          .budget_bytes = session->budget.total_bytes,
+                                          .samples = session->previous.samples.items,
+                                          .end = take_sample(runtime)};
     (void)add_point(runtime, STEP_START_KEY, EBB_PHASE_FORWARD);
     ebb_guide_renew(runtime);
 }
@@ -210,7 +210,7 @@ ebb_status ebb_runtime_end_step(ebb_runtime *runtime) {
 }
 
 ebb_status ebb_runtime_last_step(ebb_runtime *runtime,
-                                 void (*visit)(const ebb_step_record *, void *), void *context) {
+                                 void (*visit)(const ebb_step_trace *, void *), void *context) {
     ebb_lock(runtime);
     if (runtime->session.last_step.trace.point_count == 0) {
         return ebb_unlock(runtime,

@@ -5,7 +5,7 @@
 #ifndef EBB_TEST_ALLOCATOR_H
 #define EBB_TEST_ALLOCATOR_H
 
-#include "driver/device.h"
+#include "driver/driver.h"
 
 enum {
     MOST_ALLOCATIONS = 2048

@@ -44,7 +44,7 @@ typedef struct rig_options {
 } rig_options;
 
 typedef struct rig {
-    ebb_device *device;
+    ebb_driver *device;
     ebb_tier_runtime *runtime;
     ebb_tier_policy policy;
     ebb_error error;

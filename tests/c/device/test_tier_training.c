@@ -145,7 +145,7 @@ typedef struct timing {
     ebb_plan_options options;
 } timing;
 
-static void take_timing(const ebb_step_record *step, void *context) {
+static void take_timing(const ebb_step_trace *step, void *context) {
     timing *taken = context;
     *taken = (timing){.step_ns = step->end.start_ns, .options = step->options};
     for (size_t i = 0; i < step->trace.point_count; i++) {

@@ -15,16 +15,16 @@ enum {
 static ebb_wait left_out = EBB_WAIT_COUNT;
 static uint64_t waits[EBB_WAIT_COUNT];
 
-ebb_status __real_ebb_stream_waits(ebb_device *device, ebb_wait reason, ebb_device_stream stream,
+ebb_status __real_ebb_stream_waits(ebb_driver *device, ebb_wait reason, ebb_device_stream stream,
                                    ebb_device_event event);
-ebb_status __wrap_ebb_stream_waits(ebb_device *device, ebb_wait reason, ebb_device_stream stream,
+ebb_status __wrap_ebb_stream_waits(ebb_driver *device, ebb_wait reason, ebb_device_stream stream,
                                    ebb_device_event event) {
     waits[reason]++;
     return reason == left_out ? EBB_OK : __real_ebb_stream_waits(device, reason, stream, event);
 }
 
-ebb_status __real_ebb_host_waits(ebb_device *device, ebb_wait reason, ebb_device_event event);
-ebb_status __wrap_ebb_host_waits(ebb_device *device, ebb_wait reason, ebb_device_event event) {
+ebb_status __real_ebb_host_waits(ebb_driver *device, ebb_wait reason, ebb_device_event event);
+ebb_status __wrap_ebb_host_waits(ebb_driver *device, ebb_wait reason, ebb_device_event event) {
     waits[reason]++;
     return reason == left_out ? EBB_OK : __real_ebb_host_waits(device, reason, event);
 }

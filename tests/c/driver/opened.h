@@ -2,14 +2,14 @@
 #ifndef EBB_TESTS_OPENED_H
 #define EBB_TESTS_OPENED_H
 
-#include "driver/device.h"
+#include "driver/driver.h"
 #include "standin.h"
 #include "testing.h"
 
 #define CALL(device, function, ...) (device)->table->function((device), __VA_ARGS__)
 
-static inline ebb_device *open_standin(standin_options options) {
-    ebb_device *device = NULL;
+static inline ebb_driver *open_standin(standin_options options) {
+    ebb_driver *device = NULL;
     standin_configure(&options);
     assert_ok(ebb_cuda_open(EBB_STANDIN_PATH, 0, &device));
     return device;

@@ -13,7 +13,7 @@ enum {
 static _Alignas(4096) unsigned char host[BYTES];
 
 typedef struct tour {
-    ebb_device *device;
+    ebb_driver *device;
     ebb_device_stream stream;
     ebb_device_event start, end;
     ebb_device_address memory, mapped;
@@ -23,7 +23,7 @@ typedef struct tour {
 } tour;
 
 static ebb_status make_all(tour *trip) {
-    ebb_device *device = trip->device;
+    ebb_driver *device = trip->device;
     EBB_TRY(CALL(device, stream_create, &trip->stream));
     EBB_TRY(CALL(device, event_create, true, &trip->start));
     EBB_TRY(CALL(device, event_create, true, &trip->end));
@@ -35,7 +35,7 @@ static ebb_status make_all(tour *trip) {
 
 /* Swaps the halves of `host`, and clears its last byte. */
 static ebb_status use_all(tour *trip) {
-    ebb_device *device = trip->device;
+    ebb_driver *device = trip->device;
     ebb_device_address middle = trip->memory + BYTES / 2;
     EBB_TRY(CALL(device, event_record, trip->start, trip->stream));
     EBB_TRY(CALL(device, copy_to_device, trip->memory, host, BYTES, trip->stream));
@@ -51,7 +51,7 @@ static ebb_status use_all(tour *trip) {
 }
 
 static ebb_status destroy_all(tour *trip) {
-    ebb_device *device = trip->device;
+    ebb_driver *device = trip->device;
     EBB_TRY(CALL(device, host_unpin, host));
     EBB_TRY(CALL(device, memory_free, trip->memory));
     EBB_TRY(CALL(device, event_destroy, trip->start));
@@ -126,7 +126,7 @@ static void an_error_that_the_driver_cannot_describe_has_its_number(void **state
     (void)state;
     const char *calls[] = {"cuGetErrorName", "cuGetErrorString"};
     for (size_t i = 0; i < 2; i++) {
-        ebb_device *device = open_standin((standin_options){.memory_bytes = BYTES});
+        ebb_driver *device = open_standin((standin_options){.memory_bytes = BYTES});
         ebb_device_address memory = 1;
         standin_fail(calls[i], 1, EBB_CUDA_ERROR_UNKNOWN);
         assert_fails(CALL(device, memory_allocate, BYTES + 1, &memory), EBB_NO_MEMORY,
@@ -138,7 +138,7 @@ static void an_error_that_the_driver_cannot_describe_has_its_number(void **state
 
 static void refusals_have_a_status_of_their_own(void **state) {
     (void)state;
-    ebb_device *device =
+    ebb_driver *device =
         open_standin((standin_options){.pin_limit_bytes = BYTES / 2, .cannot_map = true});
     ebb_device_address mapped = 0;
     assert_false(device->facts.maps_host_memory);
@@ -152,7 +152,7 @@ static void refusals_have_a_status_of_their_own(void **state) {
 
 static void what_is_missing_is_said(void **state) {
     (void)state;
-    ebb_device *device = NULL;
+    ebb_driver *device = NULL;
     int count = 1;
     assert_fails(ebb_cuda_open("/nonexistent/libcuda.so.1", 0, &device), EBB_UNSUPPORTED,
                  "no CUDA driver: /nonexistent/libcuda.so.1");
@@ -185,7 +185,7 @@ static void the_link_is_measured_or_the_failure_is_named(void **state) {
     (void)state;
     ebb_link_rates rates;
     for (uint64_t nth = 1;; nth++) {
-        ebb_device *device =
+        ebb_driver *device =
             open_standin((standin_options){.schedule = STANDIN_LAZY, .link_bytes_per_s = 1000000});
         ebb_error first = {0};
         standin_fail(NULL, nth, EBB_CUDA_ERROR_UNKNOWN);

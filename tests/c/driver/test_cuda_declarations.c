@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "driver/cuda_driver.h"
-#include "driver/device.h"
+#include "driver/driver.h"
 #include "testing.h"
 
 #ifdef EBB_HAS_CUDA_H
@@ -34,7 +34,7 @@ static void each_symbol_is_the_one_that_the_header_picks(void **state) {
 static void the_toolkits_stub_has_every_symbol(void **state) {
     (void)state;
 #ifdef EBB_CUDA_STUB
-    ebb_device *device = NULL;
+    ebb_driver *device = NULL;
     assert_fails(ebb_cuda_open(EBB_CUDA_STUB, 0, &device), EBB_UNSUPPORTED, "the toolkit's stub");
 #else
     skip();

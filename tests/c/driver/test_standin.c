@@ -8,7 +8,7 @@ enum {
 };
 
 static _Alignas(4096) unsigned char host[2 * BYTES]; /* the first half is pinned */
-static ebb_device *device;
+static ebb_driver *device;
 static ebb_device_stream side;
 static ebb_device_event event;
 static ebb_device_address memory;

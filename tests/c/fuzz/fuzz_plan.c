@@ -1,4 +1,4 @@
-/* Any trace is refused by name, or gets a schedule that the simulator accepts. */
+/* Any trace is refused by name, or gets a plan that the simulator accepts. */
 #include <math.h>
 
 #include "fuzz.h"
@@ -36,13 +36,13 @@ static uint64_t scale(fuzz_input *input) {
 }
 
 static void plan_and_replay(const ebb_trace *trace, const ebb_plan_options *options) {
-    ebb_schedule schedule;
+    ebb_plan plan;
     ebb_forecast forecast;
-    ebb_status status = ebb_plan(trace, options, &schedule);
+    ebb_status status = ebb_plan_make(trace, options, &plan);
     if (status == EBB_OK) {
-        fuzz_require(ebb_simulate(trace, options, &schedule, &forecast) == EBB_OK, "a bad plan");
+        fuzz_require(ebb_simulate(trace, options, &plan, &forecast) == EBB_OK, "a bad plan");
         fuzz_require(forecast.stall_ns <= forecast.step_ns, "more stall than step");
-        ebb_schedule_free(&schedule);
+        ebb_plan_free(&plan);
     } else {
         fuzz_require(status == EBB_INVALID || status == EBB_OVER_BUDGET || status == EBB_DISK_FULL,
                      "an unexpected refusal");
@@ -52,7 +52,7 @@ static void plan_and_replay(const ebb_trace *trace, const ebb_plan_options *opti
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size_bytes) {
     fuzz_input *input = &(fuzz_input){data, size_bytes};
     ebb_point points[MOST_ITEMS];
-    ebb_piece pieces[MOST_ITEMS];
+    ebb_traced_piece pieces[MOST_ITEMS];
     ebb_use uses[MOST_ITEMS];
     ebb_trace trace = {points, pieces, uses, 0, 0, 0};
     trace.point_count = fuzz_byte(input) % MOST_ITEMS;

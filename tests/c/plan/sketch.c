@@ -26,8 +26,8 @@ uint32_t sketch_point(sketch *self, ebb_phase phase, uint64_t compute_ns,
 uint32_t sketch_piece(sketch *self, ebb_role role, uint64_t size_bytes) {
     ebb_trace *trace = &self->trace;
     trace->pieces = self->pieces =
-        with_room_for_one_more(self->pieces, trace->piece_count, sizeof(ebb_piece));
-    self->pieces[trace->piece_count] = (ebb_piece){size_bytes, role, EBB_PLACE_PLANNED};
+        with_room_for_one_more(self->pieces, trace->piece_count, sizeof(ebb_traced_piece));
+    self->pieces[trace->piece_count] = (ebb_traced_piece){size_bytes, role, EBB_PLACE_PLANNED};
     return (uint32_t)trace->piece_count++;
 }
 

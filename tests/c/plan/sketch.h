@@ -7,7 +7,7 @@
 typedef struct sketch {
     ebb_trace trace; /* valid after each change */
     ebb_point *points;
-    ebb_piece *pieces;
+    ebb_traced_piece *pieces;
     ebb_use *uses;
 } sketch;
 

@@ -31,15 +31,15 @@ static sketch idle_points(uint32_t count) {
 /* The points at which the plan has an action of this kind, as digits. */
 static void assert_points(const sketch *step, const ebb_plan_options *options, ebb_action_kind kind,
                           const char *wanted) {
-    ebb_schedule schedule;
+    ebb_plan plan;
     char digits[16] = {0};
-    assert_ok(ebb_plan(&step->trace, options, &schedule));
-    for (size_t i = 0, count = 0; i < schedule.action_count && count < sizeof digits - 1; i++) {
-        if (schedule.actions[i].kind == kind) {
-            digits[count++] = (char)('0' + schedule.actions[i].point);
+    assert_ok(ebb_plan_make(&step->trace, options, &plan));
+    for (size_t i = 0, count = 0; i < plan.action_count && count < sizeof digits - 1; i++) {
+        if (plan.actions[i].kind == kind) {
+            digits[count++] = (char)('0' + plan.actions[i].point);
         }
     }
-    ebb_schedule_free(&schedule);
+    ebb_plan_free(&plan);
     assert_string_equal(digits, wanted);
 }
 
@@ -89,12 +89,12 @@ static void an_impossible_budget_names_the_need_and_its_point(void **state) {
     (void)state;
     sketch step = three_state_blocks((uint64_t[]){300, 500, 1100, 100}, 4);
     ebb_plan_options options = memory_and_disk(1000, 1000);
-    ebb_schedule schedule;
+    ebb_plan plan;
     ebb_need need;
     assert_ok(ebb_plan_need(&step.trace, &need));
     assert_int_equal(need.bytes, 1100);
     assert_int_equal(need.point, 2);
-    assert_fails(ebb_plan(&step.trace, &options, &schedule), EBB_OVER_BUDGET,
+    assert_fails(ebb_plan_make(&step.trace, &options, &plan), EBB_OVER_BUDGET,
                  "point 2, in backward, needs 1100 bytes");
     sketch_free(&step);
 }
@@ -119,10 +119,10 @@ static void faster_tiers_fill_first_and_a_shortage_is_named(void **state) {
     assert_int_equal(forecast.peak_bytes[1], 400);
     assert_int_equal(forecast.peak_bytes[2], 200);
 
-    ebb_schedule schedule;
+    ebb_plan plan;
     for (options.tier_count = 2; options.tier_count > 0; options.tier_count--) {
-        assert_fails(ebb_plan(&step.trace, &options, &schedule), EBB_DISK_FULL, "(600 bytes)");
-        assert_null(schedule.actions);
+        assert_fails(ebb_plan_make(&step.trace, &options, &plan), EBB_DISK_FULL, "(600 bytes)");
+        assert_null(plan.actions);
     }
     sketch_free(&step);
 }
@@ -188,15 +188,15 @@ static void a_use_after_a_discard_creates_the_piece(void **state) {
     sketch_free(&step);
 }
 
-#define assert_refused(change, words)                                                 \
-    do {                                                                              \
-        sketch step = three_state_blocks((uint64_t[]){300, 900}, 2);                  \
-        ebb_plan_options options = memory_and_disk(1000, 1000);                       \
-        ebb_schedule schedule;                                                        \
-        change;                                                                       \
-        assert_fails(ebb_plan(&step.trace, &options, &schedule), EBB_INVALID, words); \
-        assert_null(schedule.start_tiers);                                            \
-        sketch_free(&step);                                                           \
+#define assert_refused(change, words)                                                  \
+    do {                                                                               \
+        sketch step = three_state_blocks((uint64_t[]){300, 900}, 2);                   \
+        ebb_plan_options options = memory_and_disk(1000, 1000);                        \
+        ebb_plan plan;                                                                 \
+        change;                                                                        \
+        assert_fails(ebb_plan_make(&step.trace, &options, &plan), EBB_INVALID, words); \
+        assert_null(plan.start_tiers);                                                 \
+        sketch_free(&step);                                                            \
     } while (0)
 
 static void malformed_input_is_refused(void **state) {

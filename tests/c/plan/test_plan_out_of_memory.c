@@ -16,7 +16,7 @@ void *__wrap_calloc(size_t count, size_t item_bytes) {
     return allocations_left-- == 0 ? NULL : __real_calloc(count, item_bytes);
 }
 
-static void every_failed_allocation_is_an_error_with_no_schedule(void **state) {
+static void every_failed_allocation_is_an_error_with_no_plan(void **state) {
     (void)state;
     transformer model = GPT2_124M;
     model.layer_count = 2;
@@ -26,27 +26,27 @@ static void every_failed_allocation_is_an_error_with_no_schedule(void **state) {
     options.tiers[2] = options.tiers[1];
     options.tiers[1].capacity_bytes = 100 * EBB_MIB;
     options.tier_count = 3;
-    ebb_schedule schedule;
+    ebb_plan plan;
     long failing = 0;
     for (;; failing++) {
         allocations_left = failing;
-        ebb_status status = ebb_plan(&step.trace, &options, &schedule);
+        ebb_status status = ebb_plan_make(&step.trace, &options, &plan);
         if (allocations_left >= 0) {
             allocations_left = -1;
             assert_ok(status);
             break;
         }
         assert_fails(status, EBB_NO_MEMORY, "out of memory");
-        assert_null(schedule.actions);
+        assert_null(plan.actions);
     }
     assert_true(failing > 20);
-    ebb_schedule_free(&schedule);
+    ebb_plan_free(&plan);
     sketch_free(&step);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_failed_allocation_is_an_error_with_no_schedule),
+        cmocka_unit_test(every_failed_allocation_is_an_error_with_no_plan),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -85,16 +85,16 @@ static bool exists_at(const ebb_trace *trace, uint32_t piece, uint32_t point) {
 
 /* Takes every action at its word: a piece holds memory from its fetch to its release. */
 static void replay_plainly(const ebb_trace *trace, const ebb_plan_options *options,
-                           const ebb_schedule *schedule) {
+                           const ebb_plan *plan) {
     bool is_away[MOST_PIECES] = {0};
     for (size_t piece = 0; piece < trace->piece_count; piece++) {
-        uint8_t tier = schedule->start_tiers[piece];
+        uint8_t tier = plan->start_tiers[piece];
         is_away[piece] = tier != 0 && tier != EBB_NOWHERE;
     }
     size_t next = 0;
     for (uint32_t point = 0; point < trace->point_count; point++) {
-        for (; next < schedule->action_count && schedule->actions[next].point == point; next++) {
-            const ebb_action *action = &schedule->actions[next];
+        for (; next < plan->action_count && plan->actions[next].point == point; next++) {
+            const ebb_action *action = &plan->actions[next];
             assert_int_not_equal(trace->pieces[action->piece].placement, EBB_PLACE_KEEP);
             if (action->kind == EBB_RELEASE || action->kind == EBB_START_FETCH) {
                 is_away[action->piece] = action->kind == EBB_RELEASE;
@@ -115,7 +115,7 @@ static void replay_plainly(const ebb_trace *trace, const ebb_plan_options *optio
         }
         assert_in_range(bytes, 0, options->tiers[0].capacity_bytes);
     }
-    assert_int_equal(next, schedule->action_count);
+    assert_int_equal(next, plan->action_count);
 }
 
 static void any_budget_from_the_need_up_is_kept(void **state) {
@@ -131,15 +131,15 @@ static void any_budget_from_the_need_up_is_kept(void **state) {
             options.tiers[options.tier_count - 1] =
                 (ebb_tier){random_below(&seed, 500), 2e7, 1e7, 3};
         }
-        ebb_schedule schedule;
+        ebb_plan plan;
         ebb_forecast forecast;
-        assert_ok(ebb_plan(&step.trace, &options, &schedule));
-        assert_ok(ebb_simulate(&step.trace, &options, &schedule, &forecast));
+        assert_ok(ebb_plan_make(&step.trace, &options, &plan));
+        assert_ok(ebb_simulate(&step.trace, &options, &plan, &forecast));
         for (size_t tier = 0; tier < options.tier_count; tier++) {
             assert_in_range(forecast.peak_bytes[tier], 0, options.tiers[tier].capacity_bytes);
         }
-        replay_plainly(&step.trace, &options, &schedule);
-        ebb_schedule_free(&schedule);
+        replay_plainly(&step.trace, &options, &plan);
+        ebb_plan_free(&plan);
         sketch_free(&step);
     }
 }
@@ -159,9 +159,9 @@ static void one_byte_below_the_need_is_refused(void **state) {
         assert_int_equal(need.bytes, bytes);
 
         ebb_plan_options options = memory_and_disk(need.bytes - 1, 1e6);
-        ebb_schedule schedule;
-        assert_fails(ebb_plan(&step.trace, &options, &schedule), EBB_OVER_BUDGET, "needs");
-        assert_null(schedule.start_tiers);
+        ebb_plan plan;
+        assert_fails(ebb_plan_make(&step.trace, &options, &plan), EBB_OVER_BUDGET, "needs");
+        assert_null(plan.start_tiers);
         sketch_free(&step);
     }
 }
@@ -173,11 +173,11 @@ static void nothing_moves_when_everything_just_fits(void **state) {
         sketch step = random_step(&seed, false);
         ebb_plan_options options = memory_and_disk(UINT64_MAX, 1e6);
         options.tiers[0].capacity_bytes = forecast_of(&step.trace, &options).peak_bytes[0];
-        ebb_schedule schedule;
-        assert_ok(ebb_plan(&step.trace, &options, &schedule));
-        assert_int_equal(schedule.action_count, 0);
-        replay_plainly(&step.trace, &options, &schedule);
-        ebb_schedule_free(&schedule);
+        ebb_plan plan;
+        assert_ok(ebb_plan_make(&step.trace, &options, &plan));
+        assert_int_equal(plan.action_count, 0);
+        replay_plainly(&step.trace, &options, &plan);
+        ebb_plan_free(&plan);
         sketch_free(&step);
     }
 }

@@ -1,4 +1,4 @@
-/* The simulator, on schedules written by hand. */
+/* The simulator, on plans written by hand. */
 #include "sketch.h"
 #include "testing.h"
 
@@ -47,8 +47,8 @@ static int tear_down(void **state) {
 }
 
 static ebb_status simulate(scene *self) {
-    ebb_schedule schedule = {self->actions, self->action_count, self->start_tiers};
-    return ebb_simulate(&self->step.trace, &self->options, &schedule, &self->forecast);
+    ebb_plan plan = {self->actions, self->action_count, self->start_tiers};
+    return ebb_simulate(&self->step.trace, &self->options, &plan, &self->forecast);
 }
 
 static void a_read_and_a_write_share_the_link(void **state) {
@@ -105,7 +105,7 @@ static void handling_takes_time_but_is_no_stall(void **state) {
                      50 * MILLISECOND_NS + 200 * 1000ULL);
 }
 
-static void a_schedule_over_budget_shows_in_the_peak(void **state) {
+static void a_plan_over_budget_shows_in_the_peak(void **state) {
     scene *self = *state;
     self->action_count = 0;
     assert_ok(simulate(self));
@@ -119,7 +119,7 @@ static void assert_wrong(scene *self, size_t index, ebb_action action, const cha
     self->actions[index] = right;
 }
 
-static void wrong_schedules_are_refused(void **state) {
+static void wrong_plans_are_refused(void **state) {
     scene *self = *state;
     assert_wrong(self, 2, (ebb_action){2, CHANGED, EBB_AWAIT_FETCH, 1}, "dropped unwritten");
     assert_wrong(self, 3, (ebb_action){2, FROZEN, EBB_RELEASE, 1}, "released while it is absent");
@@ -144,9 +144,8 @@ int main(void) {
         cmocka_unit_test_setup_teardown(
             writes_end_before_the_user_runs_unless_they_are_of_activations, set_up, tear_down),
         cmocka_unit_test_setup_teardown(handling_takes_time_but_is_no_stall, set_up, tear_down),
-        cmocka_unit_test_setup_teardown(a_schedule_over_budget_shows_in_the_peak, set_up,
-                                        tear_down),
-        cmocka_unit_test_setup_teardown(wrong_schedules_are_refused, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_plan_over_budget_shows_in_the_peak, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(wrong_plans_are_refused, set_up, tear_down),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,6 +1,6 @@
 /* What the runtime measured over one whole step: the source of trace files and pictures. */
-#ifndef EBB_PLAN_RECORD_H
-#define EBB_PLAN_RECORD_H
+#ifndef EBB_PLAN_STEP_H
+#define EBB_PLAN_STEP_H
 
 #include "plan/plan.h"
 
@@ -15,7 +15,7 @@ typedef struct ebb_sample {
 } ebb_sample;
 
 /* Borrows its arrays. */
-typedef struct ebb_step_record {
+typedef struct ebb_step_trace {
     ebb_trace trace;
     ebb_plan_options options;
     /* The user's budget. What it has over the first tier's capacity is taken to be a reserve, which
@@ -23,6 +23,6 @@ typedef struct ebb_step_record {
     uint64_t budget_bytes;
     const ebb_sample *samples; /* one for each point of the trace */
     ebb_sample end;            /* after the last point: only its time and traffic count */
-} ebb_step_record;
+} ebb_step_trace;
 
 #endif

@@ -94,28 +94,28 @@ static void find_start_tiers(const ebb_draft *draft, uint8_t *start_tiers) {
     }
 }
 
-ebb_status ebb_write_schedule(const ebb_draft *draft, ebb_schedule *schedule) {
+ebb_status ebb_write_actions(const ebb_draft *draft, ebb_plan *plan) {
     size_t slot_count = (size_t)draft->timeline->point_count * TURN_COUNT;
     sorter self = {draft, calloc(slot_count, sizeof(uint32_t)), NULL};
-    *schedule = (ebb_schedule){.start_tiers = malloc(draft->timeline->trace->piece_count + 1)};
-    if (self.slots && schedule->start_tiers) {
+    *plan = (ebb_plan){.start_tiers = malloc(draft->timeline->trace->piece_count + 1)};
+    if (self.slots && plan->start_tiers) {
         add_all(&self);
-        schedule->action_count = counts_to_starts(self.slots, slot_count);
-        self.actions = malloc((schedule->action_count + 1) * sizeof *self.actions);
+        plan->action_count = counts_to_starts(self.slots, slot_count);
+        self.actions = malloc((plan->action_count + 1) * sizeof *self.actions);
     }
-    schedule->actions = self.actions;
+    plan->actions = self.actions;
     if (self.actions) {
         add_all(&self);
-        find_start_tiers(draft, schedule->start_tiers);
+        find_start_tiers(draft, plan->start_tiers);
     } else {
-        ebb_schedule_free(schedule);
+        ebb_plan_free(plan);
     }
     free(self.slots);
-    return schedule->actions ? EBB_OK : ebb_out_of_memory("the schedule");
+    return plan->actions ? EBB_OK : ebb_out_of_memory("the plan");
 }
 
-void ebb_schedule_free(ebb_schedule *schedule) {
-    free(schedule->actions);
-    free(schedule->start_tiers);
-    *schedule = (ebb_schedule){0};
+void ebb_plan_free(ebb_plan *plan) {
+    free(plan->actions);
+    free(plan->start_tiers);
+    *plan = (ebb_plan){0};
 }
