@@ -284,6 +284,28 @@ def _aliasing(stock: Any) -> Any:
     return call
 
 
+def _swapping(stock: Any) -> Any:
+    """PyTorch refuses a tensor with a weak reference, and a block has one to each follower."""
+
+    @functools.wraps(stock)
+    def swap_tensors(t1: torch.Tensor, t2: torch.Tensor) -> Any:
+        found = [(t, b) for t in (t1, t2) if (b := block_of(t)) and b.is_followed_by(t)]
+        if not found:
+            return stock(t1, t2)
+        with _C.DisableTorchFunctionSubclass():
+            if paging.tracker:
+                paging.tracker.pending.finish_for([t1, t2])
+            for tensor, block in found:
+                block.unfollow(tensor)
+            try:
+                return stock(t1, t2)
+            finally:
+                _gate_or_release(t1)
+                _gate_or_release(t2)
+
+    return swap_tensors
+
+
 @functools.cache
 def _wrap_calls_that_make_aliases() -> None:
     """For good: paged tensors outlive sessions."""
@@ -304,3 +326,4 @@ def _wrap_calls_that_make_aliases() -> None:
     tensor_class._make_subclass = staticmethod(_aliasing(torch.Tensor._make_subclass))
     tensor_class.as_subclass = _aliasing(torch.Tensor.as_subclass)
     parameter_class.__new__ = staticmethod(new)
+    torch.utils.swap_tensors = _swapping(torch.utils.swap_tensors)
