@@ -61,6 +61,21 @@ def a_model_larger_than_the_device_can_be_moved_there():
     assert not hasattr(nn.Module._apply, "__wrapped__")
 
 
+@case(False, True)
+def moving_a_model_pages_its_gradients_too(by_swapping):
+    model = large_model()
+    for weight in model.parameters():
+        weight.grad = weight.detach() + 1
+    with small_device() as budget_bytes, open_session(budget_bytes):
+        torch.__future__.set_swap_module_params_on_conversion(by_swapping)
+        try:
+            model.to(device())
+        finally:
+            torch.__future__.set_swap_module_params_on_conversion(False)
+        assert torch.cuda.memory_allocated() <= budget_bytes
+        assert all(torch.equal(w.grad.cpu(), w.detach().cpu() + 1) for w in model.parameters())
+
+
 @case()
 def the_trainer_takes_a_model_larger_than_the_device():
     from ebbtide import hf

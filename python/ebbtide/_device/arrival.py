@@ -31,6 +31,9 @@ class _Conversion:
     def page(self, tensor: torch.Tensor | None) -> None:
         if isinstance(tensor, nn.Parameter) and tensor.is_cuda and self._tier.is_movable(tensor):
             self._tier.declare(tensor, Role.PARAMETER, id(tensor))
+            gradient = tensor.grad
+            if gradient is not None and gradient.is_cuda and gradient._base is None:
+                self._tier.declare(gradient, Role.GRADIENT, id(tensor))
 
 
 def page_converted_modules(tier: Tier, undo: ExitStack) -> None:
