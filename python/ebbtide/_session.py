@@ -18,13 +18,13 @@ from ._base.ranks import is_dtensor, local
 from ._base.sizes import check_count, parse_size
 from ._base.tensors import Activity, Role
 from ._cpu import allocator
-from ._cpu.memory import HostTier
-from ._device import DeviceTier
+from ._cpu.memory import CpuMemory
+from ._device import DeviceMemory
 from ._hooks import parallel
 from ._hooks.recompute import Recomputer
 from ._hooks.tracker import Tracker
 from ._pager import paging, recovery
-from ._pager.memory import Tier
+from ._pager.memory import Memory
 from ._pager.policy import PLANNED, Policy, Size, place
 from ._trace.file import write_trace
 from ._trace.picture import write_picture
@@ -93,12 +93,12 @@ class Session:
         swap_in_memory = _native.open_session(*options)
         try:
             _warn_of_set_up(folders, swap_in_memory)  # which raises, if warnings are errors
-            self._tier: Tier = (
-                HostTier()
+            self._memory: Memory = (
+                CpuMemory()
                 if device_memory is None
-                else DeviceTier(device_memory, margin_bytes=options[1], disk=options[2:])
+                else DeviceMemory(device_memory, margin_bytes=options[1], disk=options[2:])
             )
-            self._tracker = paging.tracker = Tracker(self._tier)
+            self._tracker = paging.tracker = Tracker(self._memory)
         except BaseException:
             _native.close_session()
             raise
@@ -139,25 +139,25 @@ class Session:
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
         if not isinstance(policy, Policy | None):
             raise TypeError(f"policy must be an ebbtide.Policy, not {type(policy).__name__}")
-        tier, tracker, whole = self._tier, self._tracker, nn.ModuleList(chunks)
+        memory, tracker, whole = self._memory, self._tracker, nn.ModuleList(chunks)
         for chunk in chunks:
             parallel.check_supported(chunk)
-            tier.check_model(chunk)
+            memory.check_model(chunk)
         tracker.finish_updates()
         self._apply(policy and parallel.for_pipeline(policy, len(chunks), stages), chunks)
         tracker.graphs.hook(whole.modules())
         for stage in stages:
             tracker.hooks.callback(parallel.follow_stage(tracker, stage))
 
-        tier.begin(Activity.IDLE, True)
-        tier.adopt([*whole.parameters(), *whole.buffers()], Role.PARAMETER)
-        tier.keep(map(local, filter(is_dtensor, whole.parameters())))
-        for weight in filter(tier.is_movable, whole.parameters()):
+        memory.begin(Activity.IDLE, True)
+        memory.adopt([*whole.parameters(), *whole.buffers()], Role.PARAMETER)
+        memory.keep(map(local, filter(is_dtensor, whole.parameters())))
+        for weight in filter(memory.is_movable, whole.parameters()):
             tracker.backward.watch(weight)
         if optimizer is not None:
-            tier.move_state(optimizer)
+            memory.move_state(optimizer)
             tracker.steps.adopt(optimizer)
-        tier.vacate()
+        memory.vacate()
 
     def _apply(self, policy: Policy | None, chunks: list[nn.Module]) -> None:
         placement = place(policy or Policy(), chunks)
@@ -169,7 +169,7 @@ class Session:
         for moe_layer, level in placement.moe_levels.items():
             moe_layer.memory_level = level
         if policy is not None:
-            self._tier.set_policy(policy)
+            self._memory.set_policy(policy)
 
     def fetch(self, *what: torch.Tensor | nn.Module) -> contextlib.AbstractContextManager[None]:
         """Inside a `with` block, keep these tensors, or the weights of these modules, in place: for
@@ -184,12 +184,12 @@ class Session:
 
     def report(self) -> Report:
         """Memory, disk traffic and stalls so far; after `close()`, as they were then."""
-        return self._final_report or self._tier.report()
+        return self._final_report or self._memory.report()
 
     def save_trace(self, path: Path) -> None:
         """Write the last step to a file that Perfetto opens and `ebbtide plan` predicts from."""
         self._check_open()
-        step = self._tier.last_step()
+        step = self._memory.last_step()
         if not _native.knows_the_disk():
             # Too little has moved to know the disk, and a prediction will need its rates.
             *_, write_rate, read_rate = _native.examine_folder(self._folders[0])
@@ -200,7 +200,7 @@ class Session:
     def save_picture(self, path: Path) -> None:
         """Draw the last step as SVG: memory by role against the budget, transfers, stalls."""
         self._check_open()
-        write_picture(self._tier.last_step(), path)
+        write_picture(self._memory.last_step(), path)
 
     def close(self) -> None:
         """End the budget and give up the swap space. The model and the optimizer keep working."""
@@ -211,7 +211,7 @@ class Session:
         try:
             recovery.complete(self._let_go)
         finally:
-            recovery.close_and_catch_up(self._tier.close, self._tracker.pending)
+            recovery.close_and_catch_up(self._memory.close, self._tracker.pending)
 
     def _let_go(self) -> None:
         self._final_report = self.report()

@@ -14,7 +14,7 @@ import pytest
 from ebbtide._cli import main
 from ebbtide._trace.file import read_trace, write_trace
 from ebbtide._trace.picture import write_picture
-from ebbtide._trace.trace import Record
+from ebbtide._trace.trace import Trace
 
 VERSION_1 = Path(__file__).parent / "data" / "trace-v1.json"
 SVG = "{http://www.w3.org/2000/svg}"
@@ -39,7 +39,7 @@ def plan(capsys, *arguments):
 
 def test_a_trace_reads_back_as_it_was_written(data, path):
     write_trace(data, path)
-    assert read_trace(path) == read_trace(VERSION_1) == Record.from_data(data)
+    assert read_trace(path) == read_trace(VERSION_1) == Trace.from_data(data)
 
 
 def test_a_viewer_finds_phases_stalls_and_counters(data, path):
@@ -62,7 +62,7 @@ def test_a_viewer_finds_phases_stalls_and_counters(data, path):
 def test_an_update_inside_forward_is_one_span(data):
     for point, phase in zip(data["points"], (0, 2, 0, 1), strict=True):
         point[2] = phase
-    assert Record.from_data(data).phase_spans() == [
+    assert Trace.from_data(data).phase_spans() == [
         ("forward and update", 0, 5e9),
         ("backward", 5e9, 8e9),
     ]

@@ -11,7 +11,7 @@ from .. import _native
 from .._base.errors import BudgetError
 from .._base.sizes import format_size, parse_size
 from .._trace.file import read_trace
-from .._trace.trace import PHASES, Record, Tier
+from .._trace.trace import PHASES, Tier, Trace
 
 
 class _Setting(NamedTuple):
@@ -34,10 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    record = read_trace(options.trace)
-    recorded = _Setting(record.budget_bytes, record.tiers[-1])
+    trace = read_trace(options.trace)
+    recorded = _Setting(trace.budget_bytes, trace.tiers[-1])
     asked = _changed(recorded, options.memory, options.disk_speed)
-    least_bytes, phase = _least_budget(record)
+    least_bytes, phase = _least_budget(trace)
     least = f"{-(-least_bytes // 2**20)}MiB"
     if asked.budget_bytes < least_bytes:
         raise BudgetError(
@@ -45,8 +45,8 @@ def run(options: argparse.Namespace) -> int:
             f"--memory {least}, which its {phase} needs"
         )
     columns = [
-        _cells("recorded", recorded, _measured(record)),
-        _cells("predicted", asked, _predicted(record, asked)),
+        _cells("recorded", recorded, _measured(trace)),
+        _cells("predicted", asked, _predicted(trace, asked)),
     ]
     for label in columns[0]:
         print(f"{label:<19}" + "".join(f"{column[label]:>13}" for column in columns))
@@ -72,26 +72,26 @@ def _parse_rate(text: str) -> int:
     return parse_size(size, name="--disk-speed")
 
 
-def _reserve_bytes(record: Record) -> int:
-    return max(record.budget_bytes - record.tiers[0].capacity_bytes, 0)
+def _reserve_bytes(trace: Trace) -> int:
+    return max(trace.budget_bytes - trace.tiers[0].capacity_bytes, 0)
 
 
-def _least_budget(record: Record) -> tuple[int, str]:
-    need_bytes, point = _native.plan_need(record.points, record.pieces, record.uses)
-    return need_bytes + _reserve_bytes(record), PHASES[record.points[point].phase]
+def _least_budget(trace: Trace) -> tuple[int, str]:
+    need_bytes, point = _native.plan_need(trace.points, trace.pieces, trace.uses)
+    return need_bytes + _reserve_bytes(trace), PHASES[trace.points[point].phase]
 
 
-def _measured(record: Record) -> _Outcome:
-    end = record.samples[-1]
-    stalls_ns = record.stall_ns_by_phase()
-    return _Outcome(record.step_ns, stalls_ns, record.peak_bytes, end.read_bytes, end.written_bytes)
+def _measured(trace: Trace) -> _Outcome:
+    end = trace.samples[-1]
+    stalls_ns = trace.stall_ns_by_phase()
+    return _Outcome(trace.step_ns, stalls_ns, trace.peak_bytes, end.read_bytes, end.written_bytes)
 
 
-def _predicted(record: Record, setting: _Setting) -> _Outcome:
-    tiers = [*record.tiers[:-1], setting.disk]
-    tiers[0] = tiers[0]._replace(capacity_bytes=setting.budget_bytes - _reserve_bytes(record))
-    trace = record.points, record.pieces, record.uses
-    return _Outcome(*_native.plan_forecast(*trace, tiers, record.margin_bytes, record.strategy))
+def _predicted(trace: Trace, setting: _Setting) -> _Outcome:
+    tiers = [*trace.tiers[:-1], setting.disk]
+    tiers[0] = tiers[0]._replace(capacity_bytes=setting.budget_bytes - _reserve_bytes(trace))
+    tables = trace.points, trace.pieces, trace.uses
+    return _Outcome(*_native.plan_forecast(*tables, tiers, trace.margin_bytes, trace.strategy))
 
 
 def _cells(heading: str, setting: _Setting, outcome: _Outcome) -> dict[str, str]:

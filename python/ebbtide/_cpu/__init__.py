@@ -1,1 +1,1 @@
-"""The memory of a model that computes on the CPU."""
+"""Training on the CPU: PyTorch's side of src/memory/ram."""

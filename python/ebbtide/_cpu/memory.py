@@ -1,4 +1,4 @@
-"""The tier of a model that computes on the CPU: RAM, over disk."""
+"""The memory of a model that computes on the CPU. Its tiers are RAM and disk."""
 
 import itertools
 import math
@@ -35,8 +35,8 @@ from .saved import Copier, HostStored
 _state_keys = itertools.count(1)
 
 
-class HostTier:
-    """See `Tier`."""
+class CpuMemory:
+    """See the protocol `Memory`."""
 
     notices_writes = True
 

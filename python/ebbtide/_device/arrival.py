@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from .._base.tensors import Role, is_plain
-from .._pager.memory import Tier
+from .._pager.memory import Memory
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
@@ -18,36 +18,36 @@ Convert = Callable[[torch.Tensor], torch.Tensor]
 class _Conversion:
     """What `Module.to` and its kin apply to each tensor, with room made for the result."""
 
-    def __init__(self, convert: Convert, tier: Tier) -> None:
-        self._convert, self._tier = convert, tier
+    def __init__(self, convert: Convert, memory: Memory) -> None:
+        self._convert, self._memory = convert, memory
         self._converted: torch.Tensor | None = None
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         self.page(self._converted)  # the module has given it its new memory by now
-        self._tier.vacate()
+        self._memory.vacate()
         self._converted = tensor
         return self._convert(tensor)
 
     def page(self, tensor: torch.Tensor | None) -> None:
-        if isinstance(tensor, nn.Parameter) and tensor.is_cuda and self._tier.is_movable(tensor):
-            self._tier.declare(tensor, Role.PARAMETER, id(tensor))
+        if isinstance(tensor, nn.Parameter) and tensor.is_cuda and self._memory.is_movable(tensor):
+            self._memory.declare(tensor, Role.PARAMETER, id(tensor))
             gradient = tensor.grad
             if gradient is not None and gradient.is_cuda and gradient._base is None:
-                self._tier.declare(gradient, Role.GRADIENT, id(tensor))
+                self._memory.declare(gradient, Role.GRADIENT, id(tensor))
 
 
-def page_converted_modules(tier: Tier, undo: ExitStack) -> None:
+def page_converted_modules(memory: Memory, undo: ExitStack) -> None:
     """PyTorch has no hook for a conversion. All of them go through this method."""
     stock: Any = nn.Module._apply
 
     @functools.wraps(stock)
     def apply(module: nn.Module, fn: Convert, recurse: bool = True) -> Any:
-        conversion = fn if isinstance(fn, _Conversion) else _Conversion(fn, tier)
+        conversion = fn if isinstance(fn, _Conversion) else _Conversion(fn, memory)
         result = stock(module, conversion, recurse)
         for parameter in module.parameters(recurse=False):
             conversion.page(parameter)
         if conversion is not fn:
-            tier.vacate()
+            memory.vacate()
         return result
 
     undo.callback(setattr, nn.Module, "_apply", stock)

@@ -10,11 +10,11 @@ import torch
 
 from .._base.compiled import untraced
 from .._base.tensors import Role
-from .._pager.memory import Tier
+from .._pager.memory import Memory
 from .blocks import block_of
 
 
-def page_gradient_of(unpacked: torch.Tensor, tier: Tier) -> None:
+def page_gradient_of(unpacked: torch.Tensor, memory: Memory) -> None:
     """If the running node has unpacked a weight, let the gradient that it makes for it leave."""
     block, node = block_of(unpacked), torch._C._current_autograd_node()
     if block is None or block.role != Role.PARAMETER or node is None:
@@ -22,10 +22,10 @@ def page_gradient_of(unpacked: torch.Tensor, tier: Tier) -> None:
     shape, key = unpacked.shape, id(block)
 
     def page(gradient: torch.Tensor | None) -> torch.Tensor | None:
-        if not tier.is_movable(gradient) or gradient.shape != shape or gradient.requires_grad:
+        if not memory.is_movable(gradient) or gradient.shape != shape or gradient.requires_grad:
             return gradient
         alias = gradient.data  # a view's base would not follow
-        tier.gradient_ready(alias, key)
+        memory.gradient_ready(alias, key)
         return alias
 
     def after_node(gradients: tuple[Any, ...], _: object) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""The tier of a model that computes on a CUDA device: its memory, over pinned RAM, over disk."""
+"""The memory of a model that computes on a CUDA device, over pinned RAM and disk."""
 
 import dataclasses
 import itertools
@@ -15,7 +15,7 @@ from .._base.errors import Error
 from .._base.ranks import is_dtensor
 from .._base.sizes import format_size, parse_size
 from .._base.tensors import Activity, Layout, Role, is_dense, is_ordinary, is_plain
-from .._cpu.memory import HostTier
+from .._cpu.memory import CpuMemory
 from .._pager.memory import Stored
 from .._pager.policy import PLANNED, Policy, Size, optimizer_offload_bytes
 from .._trace.report import OPTIMIZER_MODES, Report, device_report
@@ -57,8 +57,8 @@ class _Saved:
         return block.memory.storage
 
 
-class DeviceTier:
-    """See `Tier`. Tensors on the CPU are left to the host's tier, which hears of no step."""
+class DeviceMemory:
+    """See the protocol `Memory`. Tensors on the CPU are left to `CpuMemory`, which hears of no step."""
 
     notices_writes = False
 
@@ -78,7 +78,7 @@ class DeviceTier:
                 f"device_memory={device_memory!r} is more than the {format_size(whole_bytes)} "
                 f"that the {self._name} has"
             )
-        self._host = HostTier()
+        self._host = CpuMemory()
         self._runtime: Runtime | None = Runtime(
             self._device,
             budget_bytes,

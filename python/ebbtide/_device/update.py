@@ -23,7 +23,7 @@ from .blocks import ACTIVATION, Block, Runtime, block_of
 from .gate import gate
 from .interrupts import Uninterrupted
 from .memory import Memory, absent
-from .tier import DeviceTier
+from .tier import DeviceMemory
 
 # With no session, this bounds what an update allocates.
 _SLICE_COUNT = 1 << 24
@@ -216,9 +216,9 @@ DEVICE_UPDATER = DeviceUpdater()
 
 
 def _open_runtime(parameter: torch.Tensor) -> Runtime | None:
-    tier = paging.tracker.tier if paging.tracker else None
-    if isinstance(tier, DeviceTier) and tier.runtime.device == parameter.device:
-        return tier.runtime
+    memory = paging.tracker.memory if paging.tracker else None
+    if isinstance(memory, DeviceMemory) and memory.runtime.device == parameter.device:
+        return memory.runtime
     return None
 
 
@@ -261,7 +261,7 @@ def _block_for_update(runtime: Runtime, tensor: torch.Tensor, role: Role, key: i
     """What is not paged is a block only while the update lasts."""
     block = block_of(tensor)
     if block is not None and not block.runtime.is_open and paging.tracker:
-        paging.tracker.tier.declare(tensor, role, key)  # an earlier session has left it behind
+        paging.tracker.memory.declare(tensor, role, key)  # an earlier session has left it behind
         block = block_of(tensor)
     if block is not None and block.runtime is runtime and block.role != ACTIVATION:
         return block

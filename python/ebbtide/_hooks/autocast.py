@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .._base.tensors import Role
-from .._pager.memory import Tier
+from .._pager.memory import Memory
 
 _autograd: Any = torch._C._autograd
 
@@ -19,16 +19,16 @@ def is_caching() -> bool:
     return torch._C._is_any_autocast_enabled() and torch.is_autocast_cache_enabled()
 
 
-def declare_if_cast(tier: Tier, tensor: torch.Tensor) -> None:
+def declare_if_cast(memory: Memory, tensor: torch.Tensor) -> None:
     """Page a copy of a weight as the weight is paged."""
     node: Any = (tensor if tensor._base is None else tensor._base).grad_fn
-    if node is not None and node.name() == "ToCopyBackward0" and tier.is_movable(tensor):
+    if node is not None and node.name() == "ToCopyBackward0" and memory.is_movable(tensor):
         weight = getattr(node.next_functions[0][0], "variable", None)
         if isinstance(weight, torch.nn.Parameter):
-            tier.declare(tensor, Role.PARAMETER, id(weight) + 1)
+            memory.declare(tensor, Role.PARAMETER, id(weight) + 1)
 
 
-def watch_casts(tier: Tier) -> Callable[[], None] | None:
+def watch_casts(memory: Memory) -> Callable[[], None] | None:
     """See the copies that a module is about to make. Call the result when it is done."""
     if not torch.is_grad_enabled():
         torch.set_autocast_cache_enabled(False)  # with no gradient, it changes no result
@@ -40,7 +40,7 @@ def watch_casts(tier: Tier) -> Callable[[], None] | None:
 
     @functools.wraps(pack)  # so that others see whose hook it is
     def declare_and_pack(tensor: torch.Tensor) -> object:
-        declare_if_cast(tier, tensor)
+        declare_if_cast(memory, tensor)
         return pack(tensor)
 
     # On top of ours or of a checkpoint's, whichever has the say.

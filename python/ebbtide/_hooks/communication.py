@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import _native
 from .._base.compiled import untraced
-from .._cpu.memory import HostTier
+from .._cpu.memory import CpuMemory
 
 if TYPE_CHECKING:
     from .tracker import Tracker
@@ -99,7 +99,7 @@ class _UnderWay:
 
 def hold_for_collectives(tracker: "Tracker") -> Callable[[], None]:
     """Have each operation hold its arguments, until the result is called."""
-    if not (dist.is_available() and isinstance(tracker.tier, HostTier)):
+    if not (dist.is_available() and isinstance(tracker.memory, CpuMemory)):
         return lambda: None
     under_way = _UnderWay()
     library = torch.library.Library("c10d", "IMPL")
@@ -121,7 +121,7 @@ def _start(
 ) -> Any:
     keys = keys.remove(torch._C.DispatchKey.BackendSelect)
     first, others = (
-        list(filter(tracker.tier.is_movable, tree_leaves(part))) for part in (args[0], args[1:])
+        list(filter(tracker.memory.is_movable, tree_leaves(part))) for part in (args[0], args[1:])
     )
     if not (first or others):
         return operator.redispatch(keys, *args, **kwargs)

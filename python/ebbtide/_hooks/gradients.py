@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from .._base.compiled import untraced
 from .._base.tensors import Role
-from .._pager.memory import Tier
+from .._pager.memory import Memory
 from .._pager.pending import Pending
 
 
@@ -29,9 +29,13 @@ def _queue_callback(callback: Callable[[], None]) -> None:
 
 class BackwardWatcher:
     def __init__(
-        self, tier: Tier, pending: Pending, on_begin: Callable[[], None], on_end: Callable[[], None]
+        self,
+        memory: Memory,
+        pending: Pending,
+        on_begin: Callable[[], None],
+        on_end: Callable[[], None],
     ) -> None:
-        self._tier, self._pending = tier, pending
+        self._memory, self._pending = memory, pending
         #: For the operators that others run at the end of the next backward pass.
         self.ending_mode: TorchDispatchMode | None = None
         self._on_begin, self._on_end = on_begin, on_end
@@ -90,7 +94,7 @@ class BackwardWatcher:
 
     def declare(self, gradient: torch.Tensor, key: int) -> bool:
         """Let the gradient of the parameter with this id leave, if nobody else relies on it."""
-        return _is_own(gradient) and self._tier.declare(gradient, Role.GRADIENT, key)
+        return _is_own(gradient) and self._memory.declare(gradient, Role.GRADIENT, key)
 
     def _before_accumulating(self, _: torch.Tensor) -> None:
         self.notice()
@@ -99,14 +103,14 @@ class BackwardWatcher:
             return
         gradient, key = parameter.grad, id(parameter)
         self._pending.finish_for([gradient])
-        if self._tier.is_movable(gradient) and self.declare(gradient, key):
-            self._accumulating[key] = self._tier.hold([gradient], key=key, write=True)
+        if self._memory.is_movable(gradient) and self.declare(gradient, key):
+            self._accumulating[key] = self._memory.hold([gradient], key=key, write=True)
 
     def _after_accumulating(self, parameter: torch.Tensor) -> None:
         gradient, key = parameter.grad, id(parameter)
         self._accumulating.pop(key, None)
-        if self._tier.is_movable(gradient) and _is_own(gradient) and not gradient.requires_grad:
-            self._tier.gradient_ready(gradient, key)
+        if self._memory.is_movable(gradient) and _is_own(gradient) and not gradient.requires_grad:
+            self._memory.gradient_ready(gradient, key)
 
     def remove(self) -> None:
         for _, *handles in list(self._hooks.values()):

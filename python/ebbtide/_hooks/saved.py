@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from .._base.tensors import Layout, plain_type
-from .._pager.memory import Stored, Tier
+from .._pager.memory import Memory, Stored
 
 _NOTHING = torch.empty(0, device="cpu")
 # Beyond so many, the oldest are followed only weakly, so that each look stays short.
@@ -30,14 +30,14 @@ def unseen_by_modes(tensor: torch.Tensor) -> AbstractContextManager[object]:
 class Original:
     """An input, followed weakly once nobody else holds it: only then can its storage leave."""
 
-    __slots__ = ("_place", "_reference", "_tier", "attributes", "held", "kind", "last_data")
+    __slots__ = ("_memory", "_place", "_reference", "attributes", "held", "kind", "last_data")
 
-    def __init__(self, tensor: torch.Tensor, tier: Tier | None) -> None:
-        """`tier` is the one that has stored its data, if any."""
+    def __init__(self, tensor: torch.Tensor, memory: Memory | None) -> None:
+        """`memory` is the one that has stored its data, if any."""
         self.held: torch.Tensor | None = tensor
         self.kind, self.attributes = plain_type(tensor), tensor.__dict__
         self.last_data: torch.Tensor | None = None
-        self._tier, self._place = tier, tier and _place(tensor, tier)
+        self._memory, self._place = memory, memory and _place(tensor, memory)
         self._reference: weakref.ref[torch.Tensor] | None = None
 
     def alive(self) -> torch.Tensor | None:
@@ -48,7 +48,7 @@ class Original:
         tensor = self.alive()
         if tensor is None:
             return self.last_data
-        if self._tier and _place(tensor, self._tier) == self._place:
+        if self._memory and _place(tensor, self._memory) == self._place:
             return None
         with unseen_by_modes(tensor):
             return tensor.detach()
@@ -60,19 +60,19 @@ class Original:
             self._reference, self.held = weakref.ref(self.held), None
 
 
-def _place(tensor: torch.Tensor, tier: Tier) -> object:
-    return tier.storage_key(tensor), Layout.of(tensor)
+def _place(tensor: torch.Tensor, memory: Memory) -> object:
+    return memory.storage_key(tensor), Layout.of(tensor)
 
 
 class Originals:
     """Holds a pass's inputs until nobody else does, to see the last `.data` of each."""
 
-    def __init__(self, tier: Tier) -> None:
-        self._tier = tier
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
         self._held: dict[int, list[Original]] = {}
 
     def follow(self, tensor: torch.Tensor, *, is_stored: bool) -> Original:
-        original = Original(tensor, self._tier if is_stored else None)
+        original = Original(tensor, self._memory if is_stored else None)
         if not isinstance(tensor, nn.Parameter):  # which its model holds anyway
             self._held.setdefault(id(tensor), []).append(original)
         return original

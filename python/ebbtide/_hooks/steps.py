@@ -6,12 +6,12 @@ from .._base.compiled import Graphs
 from .._base.errors import BudgetError, Error, StorageError
 from .._base.ranks import local
 from .._base.tensors import Activity, Role
-from .._pager.memory import Tier
+from .._pager.memory import Memory
 
 
 class StepWatcher:
-    def __init__(self, tier: Tier, graphs: Graphs) -> None:
-        self._tier, self._graphs = tier, graphs
+    def __init__(self, memory: Memory, graphs: Graphs) -> None:
+        self._memory, self._graphs = memory, graphs
         self._late_error: Error | None = None
         #: Until there is one, a step ends with its backward.
         self.has_optimizer = False
@@ -21,13 +21,13 @@ class StepWatcher:
         self.has_optimizer = True
         states = (state for state in optimizer.state.values() if isinstance(state, dict))
         values = [local(value) for state in states for value in state.values()]
-        self._tier.adopt(values, Role.OPTIMIZER)
+        self._memory.adopt(values, Role.OPTIMIZER)
 
     def before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self.has_optimizer = True
-        self._tier.begin(Activity.IDLE, True)
+        self._memory.begin(Activity.IDLE, True)
         if not _pages_itself(optimizer):
-            self._tier.vacate()
+            self._memory.vacate()
 
     def after_step(
         self, optimizer: torch.optim.Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
@@ -49,7 +49,7 @@ class StepWatcher:
 
     def end_step(self) -> None:
         with self._graphs.advising():
-            self._tier.end_step()
+            self._memory.end_step()
 
     def raise_late_error(self) -> None:
         error, self._late_error = self._late_error, None

@@ -39,7 +39,7 @@ def _one_by_one(
     tracker: "Tracker", operator: Any, keys: Any, tensors: list[Any], *args: Any, **kwargs: Any
 ) -> Any:
     keys = keys.remove(torch._C.DispatchKey.BackendSelect)
-    if not any(map(tracker.tier.is_movable, tensors)):
+    if not any(map(tracker.memory.is_movable, tensors)):
         return operator.redispatch(keys, tensors, *args, **kwargs)
     writes = operator._schema.is_mutable
     results: list[torch.Tensor] = []
@@ -60,7 +60,7 @@ class PagedOperators(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if not (func._schema.is_mutable and self._tracker.tier.is_movable(args[0])):
+        if not (func._schema.is_mutable and self._tracker.memory.is_movable(args[0])):
             return func(*args, **(kwargs or {}))
         with self._tracker.holding(args[:1], write=True, key=id(func)):
             return func(*args, **(kwargs or {}))

@@ -22,9 +22,9 @@ from .._base.compiled import Graphs, anything_compiled, is_compiled, outside_gra
 from .._base.layers import Rule, Swap, own_tensors, runs_unknown_code
 from .._base.tensors import Activity, Layout, Role, is_movable, plain_type
 from .._device import second_order
-from .._device.tier import DeviceTier
+from .._device.tier import DeviceMemory
 from .._pager import paging
-from .._pager.memory import Stored, Tier
+from .._pager.memory import Memory, Stored
 from .._pager.pending import Pending
 from . import autocast, saving_hooks
 from .communication import hold_for_collectives
@@ -79,15 +79,15 @@ def _enclosing_pass() -> _Pass | None:
 
 
 class Tracker:
-    def __init__(self, tier: Tier) -> None:
-        self.tier = tier
-        self.pending = Pending(tier)
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self.pending = Pending(memory)
         self.backward = BackwardWatcher(
-            tier, self.pending, self._begin_backward, self._end_backward
+            memory, self.pending, self._begin_backward, self._end_backward
         )
         self.rules: weakref.WeakKeyDictionary[nn.Module, Rule] = weakref.WeakKeyDictionary()
         self.graphs = Graphs(self._enter, self._leave)
-        self.steps = StepWatcher(tier, self.graphs)
+        self.steps = StepWatcher(memory, self.graphs)
         #: Passes are trial runs, which later steps will not repeat.
         self.rehearsing = False
         self._thread = _ThreadState()
@@ -113,7 +113,7 @@ class Tracker:
         self.hooks.callback(page_list_operators(self))
         saving_hooks.let_transforms_pass(self.hooks)
         compiled.let_export_pass_hooks(self.hooks)
-        if isinstance(tier, DeviceTier):
+        if isinstance(memory, DeviceMemory):
             from .._device.export import let_export_see_parameters  # which is slow to import
 
             let_export_see_parameters(self, self.hooks)
@@ -133,7 +133,7 @@ class Tracker:
         """Keeps tensors in memory, and up to date, for as long as the result lives."""
         self.backward.notice()
         self.pending.finish_for(tensors)
-        return self.tier.hold(list(filter(self.tier.is_movable, tensors)), key=key, write=write)
+        return self.memory.hold(list(filter(self.memory.is_movable, tensors)), key=key, write=write)
 
     @contextmanager
     def holding(self, tensors: Sequence[object], *, write: bool, key: int = 0) -> Iterator[None]:
@@ -152,11 +152,11 @@ class Tracker:
         if self._thread.current is not None or in_backward():
             yield
             return
-        self.tier.begin(activity)
+        self.memory.begin(activity)
         try:
             yield
         finally:
-            self.tier.begin(Activity.IDLE)
+            self.memory.begin(Activity.IDLE)
 
     def may_defer(self) -> bool:
         """Whether a change may wait behind guards, for which compiled code is compiled anew."""
@@ -183,16 +183,20 @@ class Tracker:
             self._finish_changes()
 
     def _register(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-        tier = self.tier
-        if tier.is_movable(parameter) and tier.declare(parameter, Role.PARAMETER, id(parameter)):
-            tier.vacate()
+        memory = self.memory
+        if memory.is_movable(parameter) and memory.declare(
+            parameter, Role.PARAMETER, id(parameter)
+        ):
+            memory.vacate()
 
     def _register_child(self, module: nn.Module, name: str, child: nn.Module | None) -> None:
         if self.pending and torch.compiler.is_exporting():  # it wraps the model before it traces
             self._finish_changes()
         if isinstance(module, DistributedDataParallel) and child is not None:
             # It is about to make its buckets, which another thread will write.
-            self.tier.expect_unmovable(sum(p.nbytes for p in child.parameters() if p.requires_grad))
+            self.memory.expect_unmovable(
+                sum(p.nbytes for p in child.parameters() if p.requires_grad)
+            )
 
     # Forward
 
@@ -220,7 +224,7 @@ class Tracker:
             elif tensors := own_tensors(module):
                 self._hold_weights(call, tensors)
                 if current.activity is not Activity.BACKWARD and autocast.is_caching():
-                    call.undo = autocast.watch_casts(self.tier)
+                    call.undo = autocast.watch_casts(self.memory)
 
     def _notice_wrapper(self, module: nn.Module) -> None:
         if isinstance(module, DistributedDataParallel):
@@ -239,13 +243,13 @@ class Tracker:
         if self._is_gathered(call):
             return
         self.pending.finish_for(tensors)
-        movable = list(filter(self.tier.is_movable, tensors))
+        movable = list(filter(self.memory.is_movable, tensors))
         for tensor in movable:
-            self.tier.declare(tensor, Role.PARAMETER, id(tensor))
+            self.memory.declare(tensor, Role.PARAMETER, id(tensor))
             self.backward.watch(tensor)
         if not getattr(call.module, "_ebbtide_pages_itself", False):
-            write = not self.tier.notices_writes and runs_unknown_code(call.module)
-            call.hold = self.tier.hold(movable, key=id(call.module), write=write)
+            write = not self.memory.notices_writes and runs_unknown_code(call.module)
+            call.hold = self.memory.hold(movable, key=id(call.module), write=write)
 
     def _begin_pass(self, module: nn.Module) -> _Pass:
         self.steps.raise_late_error()
@@ -256,12 +260,12 @@ class Tracker:
         else:
             trains = torch.is_grad_enabled() and not self.rehearsing
             activity = Activity.FORWARD if trains else Activity.EVALUATING
-            self.tier.begin(activity, module in self.rules)
+            self.memory.begin(activity, module in self.rules)
             if anything_compiled():
                 self.graphs.hook(part for part in self.rules if part is not module)
         hooks_saving = saving_hooks.may_push()
-        begun = self._thread.current = _Pass(activity, hooks_saving, Originals(self.tier))
-        if isinstance(self.tier, DeviceTier):
+        begun = self._thread.current = _Pass(activity, hooks_saving, Originals(self.memory))
+        if isinstance(self.memory, DeviceMemory):
             _C._stash_obj_in_tls(_ENCLOSING, weakref.ref(begun))
         if hooks_saving:
             _autograd._push_saved_tensors_default_hooks(*self.saving_hooks)
@@ -292,7 +296,7 @@ class Tracker:
         finally:
             evaluated = ended.activity is Activity.EVALUATING
             with self.graphs.advising():
-                self.tier.begin(Activity.IDLE if evaluated else Activity.AWAITING_BACKWARD)
+                self.memory.begin(Activity.IDLE if evaluated else Activity.AWAITING_BACKWARD)
 
     def _abandon_pass(self) -> None:
         """Ctrl-C may have come just before the hooks were pushed, or just after their pop."""
@@ -313,7 +317,7 @@ class Tracker:
 
     def _pack(self, tensor: torch.Tensor) -> SavedTensor:
         current = self._thread.current
-        originals = current.originals if current else Originals(self.tier)
+        originals = current.originals if current else Originals(self.memory)
         with torch._C.DisableTorchFunction():
             originals.let_go()
             self.pending.finish_for((tensor,))
@@ -327,7 +331,7 @@ class Tracker:
         current = self._thread.current
         call = current.calls[-1] if current and current.calls else None
         rule = call.rule if call else _PLANNED_RULE
-        if plain_type(tensor) not in _OWN_TYPES or not self.tier.is_movable(tensor):
+        if plain_type(tensor) not in _OWN_TYPES or not self.memory.is_movable(tensor):
             return None
         is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
         size_bytes = tensor.untyped_storage().nbytes()
@@ -335,9 +339,9 @@ class Tracker:
             return None
         if is_weight and call and self._is_gathered(call):
             return None
-        if is_weight and not self.tier.declare(tensor, Role.PARAMETER, id(tensor)):
+        if is_weight and not self.memory.declare(tensor, Role.PARAMETER, id(tensor)):
             return None
-        return self.tier.store(tensor, offload=rule.swap is Swap.ALWAYS, layer=self._layers_run)
+        return self.memory.store(tensor, offload=rule.swap is Swap.ALWAYS, layer=self._layers_run)
 
     def _unpack(self, saved: SavedTensor) -> torch.Tensor:
         if paging.tracker is self:
@@ -355,7 +359,7 @@ class Tracker:
         if saving_hooks.may_push():  # with create_graph. The engine pops them after this node.
             _autograd._push_saved_tensors_default_hooks(*self.saving_hooks)
         if saved.is_second_order:
-            second_order.page_gradient_of(unpacked, self.tier)
+            second_order.page_gradient_of(unpacked, self.memory)
 
     def _fetch(self, tensor: torch.Tensor) -> torch.Tensor:
         stored = self._store(tensor) if paging.tracker is self else None
@@ -364,13 +368,13 @@ class Tracker:
     # Backward
 
     def _begin_backward(self) -> None:
-        self.tier.begin(Activity.EVALUATING if self.rehearsing else Activity.BACKWARD, True)
+        self.memory.begin(Activity.EVALUATING if self.rehearsing else Activity.BACKWARD, True)
 
     def _end_backward(self) -> None:
         self._recomputed.clear()
         if enclosing := self._thread.current or _enclosing_pass():
-            self.tier.begin(enclosing.activity)
+            self.memory.begin(enclosing.activity)
         elif self.steps.has_optimizer or self.rehearsing:
-            self.tier.begin(Activity.IDLE)
+            self.memory.begin(Activity.IDLE)
         else:
             self.steps.end_step()

@@ -17,8 +17,8 @@ class Stored(Protocol):
         """The storage, which stays in place for as long as it is used."""
 
 
-class Tier(Protocol):
-    """A session's runtime, in terms of tensors. A `key` is the same in every step."""
+class Memory(Protocol):
+    """Where a model computes, in terms of tensors. A `key` is the same in every step."""
 
     #: Whether a write to a tensor that is held for reading is noticed, whoever makes it.
     notices_writes: bool
@@ -29,10 +29,10 @@ class Tier(Protocol):
     def set_policy(self, policy: Policy) -> None: ...
 
     def is_movable(self, value: object) -> TypeGuard[torch.Tensor]:
-        """Whether this is a tensor of this tier, and large enough to be paged."""
+        """Whether this is a tensor of this memory, and large enough to be paged."""
 
     def storage_key(self, value: object) -> int | None:
-        """The same for tensors that share memory. None unless it is a tensor of this tier."""
+        """The same for tensors that share memory. None unless it is a tensor of this memory."""
 
     def is_sole_holder(self, tensor: torch.Tensor) -> bool:
         """Whether this tensor can be paged, and nothing but it leads to its memory."""
@@ -62,7 +62,7 @@ class Tier(Protocol):
         """These tensors are used unannounced: have them in place for good."""
 
     def begin(self, activity: Activity, claim: bool = False) -> None:
-        """Say what this thread does next. With `claim` it becomes the one that drives."""
+        """Say what this thread does next. With `claim` it becomes the model thread."""
 
     def end_step(self) -> None: ...
 
@@ -78,7 +78,7 @@ class Tier(Protocol):
     def report(self) -> Report: ...
 
     def last_step(self) -> dict[str, Any]:
-        """The record of the last whole step, for traces and pictures."""
+        """The trace of the last whole step, as plain data."""
 
     def close(self) -> None:
         """Bring tensors back, and give up the budget."""

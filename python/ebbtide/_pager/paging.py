@@ -58,4 +58,4 @@ def zero(tensor: torch.Tensor) -> None:
 def adopt(tensors: Iterable[object], role: Role) -> None:
     """Let these tensors be paged, wherever they are now."""
     if tracker:
-        tracker.tier.adopt(tensors, role)
+        tracker.memory.adopt(tensors, role)

@@ -16,7 +16,7 @@ from .._base import threads
 from .._base.ranks import local
 from .._base.tensors import has_strides, is_dense
 from . import guard
-from .memory import Scaling, Tier, Update
+from .memory import Memory, Scaling, Update
 
 _SEQUENCES = (list, tuple)
 
@@ -32,8 +32,8 @@ class _Guarded(NamedTuple):
 
 
 class Pending:
-    def __init__(self, tier: Tier) -> None:
-        self._tier = tier
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
         self.lock = threading.RLock()
         self._updates: dict[Update, _Entry] = {}  # in order
         self._scalings: dict[Update, _Entry] = {}
@@ -53,7 +53,7 @@ class Pending:
     def may_wait(self, tensor: torch.Tensor) -> bool:
         if guarded := self._guard_of(tensor):
             return guarded.is_sole_holder
-        return guard.can_guard(tensor) and self._tier.is_sole_holder(tensor)
+        return guard.can_guard(tensor) and self._memory.is_sole_holder(tensor)
 
     # Asking for changes. Repeating these does no harm.
 
@@ -166,7 +166,7 @@ class Pending:
             if not readers:
                 self._release(gradient)
                 return False
-            blank = self._tier.blank_gradient(gradient)
+            blank = self._memory.blank_gradient(gradient)
             self._release(gradient)
             gradient.data = blank
             torch.autograd.graph.increment_version(gradient)
@@ -182,7 +182,7 @@ class Pending:
 
     def _key(self, tensor: torch.Tensor) -> int | None:
         guarded = self._guard_of(tensor)
-        return guarded.storage_key if guarded else self._tier.storage_key(tensor)
+        return guarded.storage_key if guarded else self._memory.storage_key(tensor)
 
     def _finish(self, changes: Iterable[Update]) -> None:
         with self.lock:
@@ -210,7 +210,7 @@ class Pending:
 
     def _withhold_address(self, tensor: torch.Tensor, withheld: bool) -> None:
         if (guarded := self._guard_of(tensor)) and guarded.is_sole_holder:
-            self._tier.withhold_address(tensor, withheld)
+            self._memory.withhold_address(tensor, withheld)
 
     def _release(self, tensor: torch.Tensor) -> None:
         self._withhold_address(tensor, False)

@@ -62,7 +62,7 @@ def change_tensors(commit: Callable[[], None], activity: Activity | None = None)
         try:
             complete(commit)
             if activity is not None:
-                tracker.tier.begin(activity)
+                tracker.memory.begin(activity)
             tracker.pending.finish_urgent()
         except BaseException:
             complete(tracker.pending.guard_urgent)

@@ -1,4 +1,4 @@
-"""The trace file: Chrome's trace-event JSON, with the step's record under one more key."""
+"""The trace file: Chrome's trace-event JSON, with Ebbtide's own tables under one more key."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _native
-from .trace import MEMORY_KINDS, Record, Sample
+from .trace import MEMORY_KINDS, Sample, Trace
 
 FORMAT_VERSION = 1
 _KEY = "ebbtide"
@@ -19,8 +19,8 @@ _PHASE_TRACK, _STALL_TRACK = 1, 2
 _Event = dict[str, Any]
 
 
-def write_trace(record: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    step = Record.from_data(record)
+def write_trace(trace: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    step = Trace.from_data(trace)
     # Perfetto may stop at the first key that it does not know, so ours comes last.
     document = {
         "traceEvents": list(_events(step)),
@@ -29,7 +29,7 @@ def write_trace(record: Mapping[str, Any], path: str | os.PathLike[str]) -> None
     Path(path).write_text(json.dumps(document, separators=(",", ":")) + "\n", encoding="ascii")
 
 
-def read_trace(path: str | os.PathLike[str]) -> Record:
+def read_trace(path: str | os.PathLike[str]) -> Trace:
     """Raises ValueError for a file that is foreign, damaged or too new, and OSError as usual."""
     section = _read_section(Path(path))
     version = section.get("version")
@@ -41,11 +41,11 @@ def read_trace(path: str | os.PathLike[str]) -> Record:
     try:
         if type(version) is not int or version < 1:
             raise ValueError("it has no format version")
-        record = Record.from_data(section)
-        _native.plan_need(record.points, record.pieces, record.uses)
+        trace = Trace.from_data(section)
+        _native.plan_need(trace.points, trace.pieces, trace.uses)
     except ValueError as problem:
         raise ValueError(f"{path} is damaged: {problem}") from None
-    return record
+    return trace
 
 
 def _read_section(path: Path) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def _read_section(path: Path) -> dict[str, Any]:
     return section
 
 
-def _events(step: Record) -> Iterator[_Event]:
+def _events(step: Trace) -> Iterator[_Event]:
     yield {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "Ebbtide"}}
     for track, name in ((_PHASE_TRACK, "step"), (_STALL_TRACK, "stalls")):
         yield {"ph": "M", "pid": 1, "tid": track, "name": "thread_name", "args": {"name": name}}

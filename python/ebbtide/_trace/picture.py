@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .._base.sizes import format_size
 from . import svg
-from .trace import MEMORY_KINDS, Record
+from .trace import MEMORY_KINDS, Trace
 
 _WIDTH, _HEIGHT = 900, 520
 _LEFT, _RIGHT = 76, 756
@@ -38,11 +38,11 @@ class _Panel(NamedTuple):
         return self.bottom - (self.bottom - self.top) * value / self.full_scale
 
 
-def write_picture(record: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    Path(path).write_text("\n".join(_picture(Record.from_data(record))) + "\n", encoding="utf-8")
+def write_picture(trace: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    Path(path).write_text("\n".join(_picture(Trace.from_data(trace))) + "\n", encoding="utf-8")
 
 
-def _picture(step: Record) -> Iterator[str]:
+def _picture(step: Trace) -> Iterator[str]:
     title = f"One training step in {format_size(step.budget_bytes)}"
     yield from svg.opening(_WIDTH, _HEIGHT, title)
     yield svg.text(_LEFT, 24, title, style="title")
@@ -55,7 +55,7 @@ def _picture(step: Record) -> Iterator[str]:
     yield "</svg>"
 
 
-def _summary(step: Record) -> str:
+def _summary(step: Trace) -> str:
     end = step.samples[-1]
     return (
         f"{step.step_ns / 1e9:.3g} s, of which {sum(step.stall_ns_by_phase()) / 1e9:.2f} s stalled."
@@ -63,7 +63,7 @@ def _summary(step: Record) -> str:
     )
 
 
-def _phases(step: Record) -> Iterator[str]:
+def _phases(step: Trace) -> Iterator[str]:
     for span in step.phase_spans():
         left, right = _x(step, span.start_ns), _x(step, span.end_ns)
         if right - left >= 3:
@@ -72,7 +72,7 @@ def _phases(step: Record) -> Iterator[str]:
             yield svg.text((left + right) / 2, _PHASE_TOP + 11, span.name, anchor="middle")
 
 
-def _memory(step: Record, *, top: int, bottom: int) -> Iterator[str]:
+def _memory(step: Trace, *, top: int, bottom: int) -> Iterator[str]:
     panel = _Panel(top, bottom, 1.04 * max(step.budget_bytes, step.peak_bytes, 1))
     unit, unit_bytes = ("GiB", 2**30) if panel.full_scale > 3 * 2**30 else ("MiB", 2**20)
     for tick in svg.ticks(panel.full_scale / unit_bytes, 5):
@@ -90,7 +90,7 @@ def _memory(step: Record, *, top: int, bottom: int) -> Iterator[str]:
     yield svg.text(_RIGHT + 14, min(budget_y, bottom - 8 - 22 * len(_STACK)), "budget")
 
 
-def _disk(step: Record, *, top: int, bottom: int) -> Iterator[str]:
+def _disk(step: Trace, *, top: int, bottom: int) -> Iterator[str]:
     times_ns = [sample.start_ns for sample in step.samples]
     reads = _rates(times_ns, [sample.read_bytes for sample in step.samples])
     writes = _rates(times_ns, [sample.written_bytes for sample in step.samples])
@@ -104,7 +104,7 @@ def _disk(step: Record, *, top: int, bottom: int) -> Iterator[str]:
     yield from _key(bottom - 8, "disk reads", _READ_COLOUR)
 
 
-def _stalls(step: Record, *, top: int, bottom: int) -> Iterator[str]:
+def _stalls(step: Trace, *, top: int, bottom: int) -> Iterator[str]:
     times_ns, stalled_ns = [], [0]
     for sample, later in pairwise(step.samples):
         stall_ns = min(sample.stall_ns, later.start_ns - sample.start_ns)
@@ -117,14 +117,14 @@ def _stalls(step: Record, *, top: int, bottom: int) -> Iterator[str]:
     yield from _key(bottom - 8, "time stalled", _STALL_COLOUR)
 
 
-def _time_axis(step: Record, *, top: int) -> Iterator[str]:
+def _time_axis(step: Trace, *, top: int) -> Iterator[str]:
     for tick in svg.ticks(max(step.step_ns, 1) / 1e9, 10):
         x = _x(step, tick * 1e9)
         yield svg.line(x, top, x, top + 5, "grid")
         yield svg.text(x, top + 16, f"{tick:g} s", anchor="middle", style="quiet")
 
 
-def _fullest_per_column(step: Record) -> Iterator[tuple[int, ...]]:
+def _fullest_per_column(step: Trace) -> Iterator[tuple[int, ...]]:
     """No peak is averaged away, however brief."""
     samples = step.samples[:-1]
     times_ns = [sample.start_ns for sample in samples]
@@ -151,7 +151,7 @@ def _edges_ns(step_ns: int, column_count: int) -> list[float]:
     return [max(step_ns, 1) * edge / column_count for edge in range(column_count + 1)]
 
 
-def _x(step: Record, time_ns: float) -> float:
+def _x(step: Trace, time_ns: float) -> float:
     return _LEFT + (_RIGHT - _LEFT) * time_ns / max(step.step_ns, 1)
 
 

@@ -1,4 +1,4 @@
-"""The record of one step: the planner's input, and what was measured at each point."""
+"""The trace of one step: the planner's input, and what was measured at each point."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -64,7 +64,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Record:
+class Trace:
     budget_bytes: int
     margin_bytes: int
     strategy: int
@@ -75,12 +75,12 @@ class Record:
     samples: list[Sample]  # one for each point, and one for the end of the step
 
     @classmethod
-    def from_data(cls, data: Mapping[str, Any]) -> "Record":
+    def from_data(cls, data: Mapping[str, Any]) -> "Trace":
         """From plain numbers and rows, as the binding and trace files hold them.
 
         Raises ValueError if they have another shape. The planner checks what they mean.
         """
-        record = cls(
+        trace = cls(
             budget_bytes=_count(data, "budget_bytes"),
             margin_bytes=_count(data, "margin_bytes"),
             strategy=_count(data, "strategy"),
@@ -90,13 +90,13 @@ class Record:
             uses=_table(data, "uses", Use),
             samples=_table(data, "samples", Sample),
         )
-        if not record.tiers or not record.points or len(record.samples) != len(record.points) + 1:
+        if not trace.tiers or not trace.points or len(trace.samples) != len(trace.points) + 1:
             raise ValueError("it lacks tiers, points or samples")
-        if any(point.phase >= len(PHASES) for point in record.points):
+        if any(point.phase >= len(PHASES) for point in trace.points):
             raise ValueError("a point has an unknown phase")
-        if any(later.start_ns < sample.start_ns for sample, later in pairwise(record.samples)):
+        if any(later.start_ns < sample.start_ns for sample, later in pairwise(trace.samples)):
             raise ValueError("its time runs backward")
-        return record
+        return trace
 
     @property
     def step_ns(self) -> int:

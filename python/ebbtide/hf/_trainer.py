@@ -273,5 +273,5 @@ def _room_for_adapter(model: nn.Module) -> Iterator[None]:
     trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
     with paging.resident(*(trained if _has_adapter(model) else ()), write=True):
         if paging.tracker:
-            paging.tracker.tier.vacate()
+            paging.tracker.memory.vacate()
         yield

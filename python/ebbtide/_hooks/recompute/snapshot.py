@@ -170,7 +170,7 @@ class Snapshot:
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        """Inside, the state is the recorded one. Afterwards it is as it was before the block."""
+        """Inside, the state is the snapshot's. Afterwards it is as it was before the block."""
         with ExitStack() as undo:
             for part in (*self._parts, *self._elements):
                 part.rewind(undo)

@@ -1,0 +1,219 @@
+"""Every private name of PyTorch's that Ebbtide uses, so that a new release breaks only this file.
+
+Importing it loads neither the compiler nor `torch.export`, and changes nothing.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
+
+_C: Any = torch._C
+_autograd = _C._autograd
+_modules = nn.modules.module
+
+
+def _optional(name: str) -> Any:
+    """None in an older release, or in a build without CUDA."""
+    return getattr(_C, name, None)
+
+
+# Tensors and storages
+
+version: Callable[[Tensor], int] = attrgetter("_version")
+view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+#: The address of the C++ object behind a tensor or a storage.
+implementation: Callable[[Tensor | torch.UntypedStorage], int] = attrgetter("_cdata")
+#: The `implementation` of a tensor's storage. It stays when the bytes leave a device.
+storage_id: Callable[[Tensor], int] = _C._storage_address
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+storage_use_count: Callable[[int], int] = _C._storage_Use_Count
+storage_at: Callable[..., torch.UntypedStorage] = _C._construct_storage_from_data_pointer
+swap_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
+forbid_address = _optional("_set_storage_data_ptr_access_error_msg")
+allow_address = _optional("_clear_storage_data_ptr_access_error_msg")
+is_zero_tensor = methodcaller("_is_zerotensor")
+is_wrapped_by_functorch = _C._functorch.is_functorch_wrapped_tensor
+sparse_indices, sparse_values = methodcaller("_indices"), methodcaller("_values")
+parse_to = _C._nn._parse_to
+make_subclass = Tensor._make_subclass
+MAKE_SUBCLASS = (Tensor, "_make_subclass")
+#: The descriptor of `Tensor.data`.
+DATA = _C.TensorBase.data
+METHODS_WITHOUT_ELEMENTS = ("_is_view", "_is_zerotensor", "_has_compatible_shallow_copy_type")
+PROPERTIES_WITHOUT_ELEMENTS = ("_base", "_version")
+TYPED_STORAGE = "_typed_storage"
+
+# Dispatch
+
+no_torch_function = _C.DisableTorchFunction
+no_subclass_function = _C.DisableTorchFunctionSubclass
+no_torch_dispatch = _C._DisableTorchDispatch
+no_functorch = _C._DisableFuncTorch
+DispatchMode = _python_dispatch.TorchDispatchMode
+push_dispatch_mode = _C._push_on_torch_dispatch_stack
+dispatch_keys = _C._dispatch_keys
+BACKEND_SELECT = _C.DispatchKey.BackendSelect
+schema, operator_name = attrgetter("_schema"), attrgetter("_opname")
+destroy_library = methodcaller("_destroy")
+is_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+
+# Operators
+
+fused_adamw = torch._fused_adamw_
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+#: Those of GradScaler and of clip_grad_norm_. Each treats every tensor of its first list by itself.
+SWEEPING_OPERATORS = (
+    torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default,
+    torch.ops.aten._foreach_norm.Scalar,
+    torch.ops.aten._foreach_mul_.Tensor,
+)
+#: These treat the n-th tensors of their lists apart from the others.
+LIST_PREFIXES = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+FLAT_COLLECTIVES = ("_allgather_base_", "_reduce_scatter_base_")
+#: The classes for which clipping and the optimizers choose their list operators.
+clipping_types = _foreach_utils._foreach_supported_types
+optimizer_types = sys.modules["torch.optim.optimizer"]._foreach_supported_types
+
+# Autograd
+
+current_node = _C._current_autograd_node
+node_number, next_node_number = methodcaller("_sequence_nr"), _autograd._get_sequence_nr
+keeps_graph = _autograd._get_current_graph_task_keep_graph
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+keeping_version = torch.autograd.grad_mode._unsafe_preserve_version_counter
+accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
+function_saved_tensors = _C._FunctionBase.saved_tensors.__get__
+saving_hooks_are_allowed = _autograd._saved_tensors_hooks_is_enabled
+top_saving_hooks = _autograd._top_saved_tensors_default_hooks
+push_saving_hooks = _autograd._push_saved_tensors_default_hooks
+pop_saving_hooks = _autograd._pop_saved_tensors_default_hooks
+FORBID_SAVING_HOOKS = (_autograd, "_saved_tensors_hooks_disable")
+#: Selective checkpointing refuses a user's hooks around it, and looks past those with these.
+INTERNAL_HOOK_MARKS = {"_checkpoint_internal": True, "_user_hooks": None}
+#: PyTorch's thread-local state. Unlike Python's, it goes along to autograd's threads.
+put_in_tls, is_in_tls, get_from_tls = _C._stash_obj_in_tls, _C._is_key_in_tls, _C._get_obj_in_tls
+remove_from_tls = _optional("_remove_obj_from_tls")
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def is_transforming() -> bool:
+    """Under `torch.func`, forward-mode differentiation or `torch.jit.trace`."""
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    return _C._are_functorch_transforms_active() or is_dual or _C._get_tracing_state() is not None
+
+
+def drop_gradient_hooks(tensor: Any) -> None:
+    tensor._backward_hooks = tensor._post_accumulate_grad_hooks = None
+
+
+# Modules
+
+children, parameters, buffers = map(attrgetter, ("_modules", "_parameters", "_buffers"))
+forward_hooks = attrgetter("_forward_pre_hooks", "_forward_hooks")
+GLOBAL_FORWARD_HOOKS = (_modules._global_forward_pre_hooks, _modules._global_forward_hooks)
+#: `Module.to` and its kin all go through this method.
+MODULE_CONVERSION = (nn.Module, "_apply")
+
+
+class ModuleWithConversion(nn.Module):
+    def _around_conversion(self, convert: Callable[[], object]) -> None:
+        convert()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._around_conversion(functools.partial(super()._apply, fn, recurse))
+        return self
+
+
+# The compiler
+
+#: For decorators: unlike `torch.compiler.disable`, it loads the compiler only at the first call.
+disable_dynamo = _disable_dynamo
+COMPILED_CALL = "_compiled_call_impl"
+compiled_call = attrgetter(COMPILED_CALL)
+COMPILED_CHILD = "_orig_mod"
+COMPILED_FRAME = "compile_wrapper"
+
+
+def is_compiled_function(function: object) -> bool:
+    is_wrapper = hasattr(function, "_torchdynamo_orig_callable")
+    return is_wrapper and not getattr(function, "_torchdynamo_disable", False)
+
+
+def anything_compiled() -> bool:
+    return bool(torch._dynamo.convert_frame.output_codes.seen)
+
+
+def never_compile(function: Any) -> None:
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def compiler_callbacks() -> Any:
+    return torch._dynamo.callback.callback_handler
+
+
+def compiled_entry() -> tuple[Any, str]:
+    """A compiled function calls this before it checks its inputs."""
+    return torch._dynamo.eval_frame, "_callback_from_stance"
+
+
+def export_tracer() -> tuple[Any, str]:
+    from torch.export import _trace
+
+    return _trace, "_export_to_torch_ir"
+
+
+def export_wrapper_mark() -> tuple[Any, str, Any] | None:
+    """A function of a strict export's, and an attribute that has the compiler trust it."""
+    exporting = sys.modules.get("torch._dynamo.functional_export")
+    if wrapper := getattr(exporting, "ModuleToTrace", None):
+        trusted = torch._dynamo.variables.misc.produce_trampoline_autograd_apply
+        return wrapper.forward, "_origin", trusted
+    return None
+
+
+# Several processes
+
+local_tensor = attrgetter("_local_tensor")
+active_ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module
+ddp_parameters, ddp_has_rebuilt = map(attrgetter, ("_module_parameters", "_has_rebuilt_buckets"))
+DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
+ignore_in_ddp = nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model
+FSDP_MARK = "_is_fsdp_managed_module"
+PIPELINE_STAGE = ("torch.distributed.pipelining.stage", "_PipelineStageBase")
+
+
+def group_store(group: Any) -> Any:
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
+def shard_start(tensor: Any) -> tuple[int, ...]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as place
+
+    return tuple(place(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+
+
+def total_norm_cell() -> Any:
+    """Holds the function that the no-grad wrapper of `get_total_norm` calls."""
+    outer: Any = nn.utils.get_total_norm
+    return next(cell for cell in outer.__closure__ if cell.cell_contents is outer.__wrapped__)
+
+
+# CUDA
+
+raw_stream = _optional("_cuda_getCurrentRawStream")
+memory_fraction = _optional("_cuda_getMemoryFraction")
+set_memory_fraction = _optional("_cuda_setMemoryFraction")
+configure_allocator = _optional("_accelerator_setAllocatorSettings")
+allocator_snapshot: Any = torch.cuda.memory._snapshot
