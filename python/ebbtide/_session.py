@@ -19,7 +19,7 @@ from ._base.sizes import check_count, parse_size
 from ._base.tensors import Activity, Role
 from ._cpu import allocator
 from ._cpu.memory import CpuMemory
-from ._device import DeviceMemory
+from ._device.tier import DeviceMemory
 from ._hooks import parallel
 from ._hooks.recompute import Recomputer
 from ._hooks.tracker import Tracker
@@ -98,7 +98,7 @@ class Session:
                 if device_memory is None
                 else DeviceMemory(device_memory, margin_bytes=options[1], disk=options[2:])
             )
-            self._tracker = paging.tracker = Tracker(self._memory)
+            self._tracker = paging.pager = Tracker(self._memory)
         except BaseException:
             _native.close_session()
             raise
@@ -110,7 +110,7 @@ class Session:
     @staticmethod
     def _close_forgotten() -> None:
         latest = Session._latest
-        if latest and paging.tracker is latest._tracker and not latest._in_with_block:
+        if latest and paging.pager is latest._tracker and not latest._in_with_block:
             message = "Closing the session that was still open: attach again what you go on using."
             warnings.warn(message, RuntimeWarning, stacklevel=3)
             latest.close()
@@ -144,10 +144,10 @@ class Session:
             parallel.check_supported(chunk)
             memory.check_model(chunk)
         tracker.finish_updates()
-        self._apply(policy and parallel.for_pipeline(policy, len(chunks), stages), chunks)
+        self._place(policy and parallel.for_pipeline(policy, len(chunks), stages), chunks)
         tracker.graphs.hook(whole.modules())
         for stage in stages:
-            tracker.hooks.callback(parallel.follow_stage(tracker, stage))
+            parallel.follow_stage(tracker, stage, tracker.hooks)
 
         memory.begin(Activity.IDLE, True)
         memory.adopt([*whole.parameters(), *whole.buffers()], Role.PARAMETER)
@@ -159,7 +159,7 @@ class Session:
             tracker.steps.adopt(optimizer)
         memory.vacate()
 
-    def _apply(self, policy: Policy | None, chunks: list[nn.Module]) -> None:
+    def _place(self, policy: Policy | None, chunks: list[nn.Module]) -> None:
         placement = place(policy or Policy(), chunks)
         for module in (module for chunk in chunks for module in chunk.modules()):
             self._tracker.rules.pop(module, None)
@@ -204,7 +204,7 @@ class Session:
 
     def close(self) -> None:
         """End the budget and give up the swap space. The model and the optimizer keep working."""
-        if paging.tracker is not self._tracker:
+        if paging.pager is not self._tracker:
             return
         with contextlib.suppress(Error):  # what is left is made once all is back in memory
             recovery.finish_changes()
@@ -219,7 +219,7 @@ class Session:
         _detach()
 
     def _check_open(self) -> None:
-        if paging.tracker is not self._tracker:
+        if paging.pager is not self._tracker:
             raise Error("this session is closed")
 
 
@@ -247,9 +247,9 @@ def _warn_once(message: str) -> None:
 
 
 def _detach() -> None:
-    if paging.tracker:
-        paging.tracker.remove()
-    paging.tracker = None
+    if paging.pager:
+        paging.pager.remove()
+    paging.pager = None
 
 
 os.register_at_fork(before=recovery.finish_changes, after_in_child=_detach)

@@ -109,7 +109,7 @@ def test_priorities_follow_the_stage_and_its_chunks():
     stages = make_stages(2, noop_layers=[4])
     with tight_session(256) as session:
         session.attach(stages, policy=ebbtide.Policy(swap_layers=3, noop_layers=[4]))
-        rules = paging.tracker.rules
+        rules = paging.pager.rules
         swapped = [
             index
             for stage in stages

@@ -1,6 +1,5 @@
 """What `torch.compile` changes: a graph has no hooks inside, so its module is paged as a whole."""
 
-import sys
 import traceback
 import warnings
 import weakref
@@ -13,31 +12,26 @@ import torch
 from torch import nn
 
 from .. import _native
+from . import torch_private
 from .errors import BudgetError
 from .layers import Rule
 
 Hook = Callable[[nn.Module], None]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+# The compiler grows the heap by far more than the margin, between two hooks.
 _COMPILER_BYTES = 512 << 20
 
 
 def is_compiled(module: nn.Module) -> bool:
-    forward = module.forward
-    return module._compiled_call_impl is not None or (
-        hasattr(forward, "_torchdynamo_orig_callable")
-        and not getattr(forward, "_torchdynamo_disable", False)
-    )
-
-
-def anything_compiled() -> bool:
-    return bool(torch._dynamo.convert_frame.output_codes.seen)
+    is_function = torch_private.is_compiled_function(module.forward)
+    return is_function or torch_private.compiled_call(module) is not None
 
 
 def is_inside_compiled_code() -> bool:
-    """Whether a compiled function has called this code, at a graph break."""
-    callers = traceback.walk_stack(None) if anything_compiled() else ()
-    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in callers)
+    """At a graph break. No change may wait there: guards would have the code compiled anew."""
+    callers = traceback.walk_stack(None) if torch_private.anything_compiled() else ()
+    return any(frame.f_code.co_name == torch_private.COMPILED_FRAME for frame, _ in callers)
 
 
 def untraced(hook: _Function) -> _Function:
@@ -50,25 +44,22 @@ def outside_graphs(hook: Hook) -> Callable[..., None]:
     run = untraced(hook)
 
     def module_hook(module: nn.Module, *_: object) -> None:
-        if not (torch.compiler.is_compiling() or type(module._compiled_call_impl) is _Hooked):
+        if not (
+            torch.compiler.is_compiling() or type(torch_private.compiled_call(module)) is _Hooked
+        ):
             run(module)
 
     # Or the hook of a compiled module would be compiled as a function of its own, to nothing.
-    torch._dynamo.eval_frame.skip_code(module_hook.__code__)
+    torch_private.never_compile(module_hook)
     warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hook")
     return module_hook
-
-
-def _make_room_to_compile() -> None:
-    """The compiler grows the heap by far more than the margin, between two hooks."""
-    _native.vacate(_COMPILER_BYTES)
 
 
 @contextmanager
 def before_compiled_code(run: Callable[[], None], compile: Callable[[], None]) -> Iterator[None]:
     """Call these before a compiled function checks its inputs, and before one is compiled."""
-    frames, callbacks = torch._dynamo.eval_frame, torch._dynamo.callback.callback_handler
-    choose = frames._callback_from_stance
+    entry, callbacks = torch_private.compiled_entry(), torch_private.compiler_callbacks()
+    choose = getattr(*entry)
 
     def run_and_choose(callback: Any) -> Any:
         if callback is not None:
@@ -77,12 +68,12 @@ def before_compiled_code(run: Callable[[], None], compile: Callable[[], None]) -
 
     def on_start(*_: object) -> None:
         compile()
-        _make_room_to_compile()
+        _native.vacate(_COMPILER_BYTES)
 
-    frames.skip_code(run_and_choose.__code__)
+    torch_private.never_compile(run_and_choose)
     callbacks.register_start_callback(on_start)
     try:
-        with mock.patch.object(frames, "_callback_from_stance", run_and_choose):
+        with mock.patch.object(*entry, run_and_choose):
             yield
     finally:
         with suppress(ValueError):  # torch.compiler.reset() has removed it
@@ -91,17 +82,15 @@ def before_compiled_code(run: Callable[[], None], compile: Callable[[], None]) -
 
 def let_export_pass_hooks(undo: ExitStack) -> None:
     """Where there is any process-wide module hook, a strict export refuses its own wrapper."""
-    exporting = sys.modules.get("torch._dynamo.functional_export")
-    if wrapper := getattr(exporting, "ModuleToTrace", None):
-        trusted = torch._dynamo.variables.misc.produce_trampoline_autograd_apply
-        undo.enter_context(mock.patch.object(wrapper.forward, "_origin", trusted, create=True))
+    if mark := torch_private.export_wrapper_mark():
+        undo.enter_context(mock.patch.object(*mark, create=True))
 
 
 class _Hooked:
     """Stands in for a module's compiled call. Copies and pickles of the module leave it out."""
 
     def __init__(self, module: nn.Module, enter: Hook, leave: Hook) -> None:
-        self.call: Any = module._compiled_call_impl
+        self.call: Any = torch_private.compiled_call(module)
         self._module, self._enter, self._leave = module, enter, leave
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -125,15 +114,15 @@ class Graphs:
     def hook(self, modules: Iterable[nn.Module]) -> None:
         """Where one of PyTorch's own modules is compiled in place, its graph swallows its hooks."""
         for module in modules:
-            call = module._compiled_call_impl
+            call = torch_private.compiled_call(module)
             if call is not None and type(call) is not _Hooked:
-                module._compiled_call_impl = _Hooked(module, *self._hooks)
+                setattr(module, torch_private.COMPILED_CALL, _Hooked(module, *self._hooks))
                 self._hooked.add(module)
 
     def remove(self) -> None:
         for module in self._hooked:
-            if type(hooked := module._compiled_call_impl) is _Hooked:
-                module._compiled_call_impl = hooked.call
+            if type(hooked := torch_private.compiled_call(module)) is _Hooked:
+                setattr(module, torch_private.COMPILED_CALL, hooked.call)
 
     def notice(self, module: nn.Module, rules: Mapping[nn.Module, Rule]) -> None:
         """This compiled module is about to run."""

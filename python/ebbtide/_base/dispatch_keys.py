@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-_C: Any = torch._C
+from . import torch_private
+
 # A TensorImpl is longer than this, and has its dispatch keys near its end.
 _SEARCHED_BYTES = 192
 
@@ -33,8 +34,8 @@ def _set_dispatching(tensor: torch.Tensor, on: bool) -> None:
 
 
 def _implementation(tensor: torch.Tensor) -> int:
-    with _C.DisableTorchFunction():
-        return int(tensor._cdata)
+    with torch_private.no_torch_function():
+        return torch_private.implementation(tensor)
 
 
 @functools.cache
@@ -48,10 +49,10 @@ def _find() -> tuple[int, int] | None:
     class Dispatching(torch.Tensor):
         __torch_dispatch__: Any = classmethod(lambda *_, **__: NotImplemented)
 
-    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+    with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
         plain = torch.empty(0, device="cpu")
-        pair = plain, torch.Tensor._make_subclass(Dispatching, plain)
-        wanted = [_C._dispatch_keys(tensor).raw_repr() for tensor in pair]
+        pair = plain, torch_private.make_subclass(Dispatching, plain)
+        wanted = [torch_private.dispatch_keys(tensor).raw_repr() for tensor in pair]
     for offset in range(0, _SEARCHED_BYTES, 8):
         words = [ctypes.c_uint64.from_address(_implementation(t) + offset).value for t in pair]
         if words == wanted:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from . import torch_private
+
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _KNOWN_PACKAGES = {"torch", "transformers", "ebbtide"}
 
@@ -29,7 +31,8 @@ class Rule:
 
 def runs_unknown_code(module: nn.Module) -> bool:
     """Whether its own forward or hooks may do anything, such as write to a weight with no trace."""
-    code = [module.forward, *module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    tables = torch_private.forward_hooks(module)
+    code = [module.forward, *(hook for table in tables for hook in table.values())]
     homes = (str(getattr(inspect.unwrap(part), "__module__", "")) for part in code)
     return not {home.partition(".")[0] for home in homes} <= _KNOWN_PACKAGES
 
@@ -41,10 +44,10 @@ def own_tensors(module: nn.Module) -> list[torch.Tensor]:
         isinstance(module, nn.TransformerEncoderLayer) and not module.training
     ):
         return list(module.parameters())
-    tensors = [*module._parameters.values(), *module._buffers.values()]
-    for child in module._modules.values():
+    tensors = [*torch_private.parameters(module).values(), *torch_private.buffers(module).values()]
+    for child in torch_private.children(module).values():
         if isinstance(child, nn.ParameterList | nn.ParameterDict):
-            tensors += child._parameters.values()
+            tensors += torch_private.parameters(child).values()
     return [tensor for tensor in tensors if tensor is not None]
 
 

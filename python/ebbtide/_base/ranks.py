@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import ProcessGroup
 
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from . import torch_private
 
 _SPLIT_GROUP = "_ebbtide_split_group"
 
@@ -16,7 +16,7 @@ _SPLIT_GROUP = "_ebbtide_split_group"
 class _GroupReference:
     """A process group can be neither copied nor pickled, and its parameter must be."""
 
-    def __init__(self, group: "ProcessGroup | None" = None) -> None:
+    def __init__(self, group: ProcessGroup | None = None) -> None:
         self.group = group
 
     def __deepcopy__(self, _: object) -> "_GroupReference":
@@ -26,7 +26,7 @@ class _GroupReference:
         return _GroupReference, ()
 
 
-def mark_split(parameter: torch.Tensor, group: "ProcessGroup") -> None:
+def mark_split(parameter: torch.Tensor, group: ProcessGroup) -> None:
     """Say that each rank of `group` has another parameter in this place, such as its own expert."""
     setattr(parameter, _SPLIT_GROUP, _GroupReference(group))
 
@@ -40,7 +40,7 @@ def is_dtensor(value: object) -> bool:
 
 def local(tensor: Any) -> Any:
     """This rank's part of a DTensor, sharing its memory. Anything else as it is."""
-    return tensor._local_tensor if is_dtensor(tensor) else tensor
+    return torch_private.local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
 def spread_like(part: torch.Tensor, parameter: Any) -> Any:
@@ -58,7 +58,7 @@ def spread_like(part: torch.Tensor, parameter: Any) -> Any:
     )
 
 
-def split_groups(parameter: Any) -> tuple["ProcessGroup", ...]:
+def split_groups(parameter: Any) -> tuple[ProcessGroup, ...]:
     """The groups whose other ranks hold what this rank lacks of a parameter."""
     groups = []
     if is_dtensor(parameter):
@@ -70,7 +70,7 @@ def split_groups(parameter: Any) -> tuple["ProcessGroup", ...]:
     return tuple(groups)
 
 
-def sum_over(value: float, groups: Iterable["ProcessGroup"], device: torch.device) -> float:
+def sum_over(value: float, groups: Iterable[ProcessGroup], device: torch.device) -> float:
     """In the order of the ranks, so that all get the same bits."""
     for group in groups:
         own = torch.tensor([value], dtype=torch.float64, device=device)

@@ -2,12 +2,14 @@
 
 import enum
 import functools
+import math
 import sys
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
 from .. import _native
+from . import torch_private
 
 #: The address of a storage, and the offset and size of a part of it, in bytes.
 ByteRange = tuple[int, int, int]
@@ -46,9 +48,9 @@ def is_ordinary(value: object) -> TypeGuard[torch.Tensor]:
         and plain_type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and value.layout is torch.strided
         and not (value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
-        and not value._is_zerotensor()
-        and torch._C._has_storage(value)
-        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+        and not torch_private.is_zero_tensor(value)
+        and torch_private.has_storage(value)
+        and not torch_private.is_wrapped_by_functorch(value)
     )
 
 
@@ -59,6 +61,17 @@ def is_plain(value: object) -> TypeGuard[torch.Tensor]:
 def plain_type(tensor: torch.Tensor) -> Any:
     """What a tensor's type is when no session guards it, or pages it on a device."""
     return getattr(type(tensor), "_ebbtide_stands_for", type(tensor))
+
+
+def base_or_itself(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if (base := torch_private.view_base(tensor)) is None else base
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """A parameter, or a view of one."""
+    return any(
+        isinstance(each, torch.nn.Parameter) for each in (tensor, torch_private.view_base(tensor))
+    )
 
 
 def is_movable(value: object) -> TypeGuard[torch.Tensor]:
@@ -74,22 +87,19 @@ def has_other_holders(tensor: torch.Tensor, *, tensors: int = 1) -> bool:
 
 def _holders(tensor: torch.Tensor) -> tuple[int, int]:
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+    return torch_private.storage_use_count(torch_private.implementation(storage)), sys.getrefcount(
+        storage
+    )
 
 
 @functools.cache
 def _holders_when_alone() -> tuple[int, int]:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
         return _holders(torch.empty(1, device="cpu"))
 
 
 def storage_address(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def storage_id(tensor: torch.Tensor) -> int:
-    """Unlike an address, it stays when the bytes leave a device."""
-    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
 
 
 def byte_range(tensor: torch.Tensor) -> ByteRange:
@@ -112,6 +122,11 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
         return cls(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    @property
+    def size_bytes(self) -> int:
+        """If it is dense."""
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)

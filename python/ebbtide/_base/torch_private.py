@@ -69,19 +69,21 @@ tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 # Operators
 
 fused_adamw = torch._fused_adamw_
-UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
-#: Those of GradScaler and of clip_grad_norm_. Each treats every tensor of its first list by itself.
-SWEEPING_OPERATORS = (
-    torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default,
-    torch.ops.aten._foreach_norm.Scalar,
-    torch.ops.aten._foreach_mul_.Tensor,
-)
+UNSAFE_VIEW = "_unsafe_view"
 #: These treat the n-th tensors of their lists apart from the others.
 LIST_PREFIXES = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 FLAT_COLLECTIVES = ("_allgather_base_", "_reduce_scatter_base_")
 #: The classes for which clipping and the optimizers choose their list operators.
 clipping_types = _foreach_utils._foreach_supported_types
 optimizer_types = sys.modules["torch.optim.optimizer"]._foreach_supported_types
+
+
+def sweeping_operators() -> list[Any]:
+    """Those of GradScaler and of clip_grad_norm_. Naming an operator registers it with the JIT."""
+    aten = torch.ops.aten
+    unscale = aten._amp_foreach_non_finite_check_and_unscale_.default
+    return [unscale, aten._foreach_norm.Scalar, aten._foreach_mul_.Tensor]
+
 
 # Autograd
 
@@ -186,10 +188,10 @@ def export_wrapper_mark() -> tuple[Any, str, Any] | None:
 # Several processes
 
 local_tensor = attrgetter("_local_tensor")
-active_ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module
+active_ddp: Any = nn.parallel.DistributedDataParallel._get_active_ddp_module
 ddp_parameters, ddp_has_rebuilt = map(attrgetter, ("_module_parameters", "_has_rebuilt_buckets"))
 DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
-ignore_in_ddp = nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model
+ignore_in_ddp: Any = nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model
 FSDP_MARK = "_is_fsdp_managed_module"
 PIPELINE_STAGE = ("torch.distributed.pipelining.stage", "_PipelineStageBase")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 from tqdm import tqdm
 
 from .._base.errors import StorageError
@@ -32,7 +33,7 @@ def save(
     model: Model,
     optimizer: torch.optim.Optimizer | None = None,
     *,
-    process_group: "torch.distributed.ProcessGroup | None" = None,
+    process_group: ProcessGroup | None = None,
     collective: bool = True,
     timeout: timedelta = _TIMEOUT,
 ) -> None:
@@ -74,7 +75,7 @@ def load(
     model: Model,
     optimizer: torch.optim.Optimizer | None = None,
     *,
-    process_group: "torch.distributed.ProcessGroup | None" = None,
+    process_group: ProcessGroup | None = None,
     collective: bool = True,
     timeout: timedelta = _TIMEOUT,
 ) -> None:

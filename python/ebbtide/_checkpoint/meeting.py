@@ -11,11 +11,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
-import torch
 import torch.distributed as dist
+from torch.distributed import ProcessGroup
 
+from .._base import torch_private
 from .._base.errors import BudgetError, Error, StorageError
 
 # The first that fits is what the other ranks raise.
@@ -42,7 +43,7 @@ class Meeting:
 
 @contextmanager
 def meet(
-    action: str, group: "dist.ProcessGroup | None", *, collective: bool, timeout: timedelta
+    action: str, group: ProcessGroup | None, *, collective: bool, timeout: timedelta
 ) -> Iterator[Meeting]:
     if not isinstance(timeout, timedelta):
         raise TypeError(f"timeout must be a datetime.timedelta, not {type(timeout).__name__}")
@@ -63,15 +64,14 @@ def meet(
 
 
 class _OfRanks(Meeting):
-    def __init__(self, action: str, group: "dist.ProcessGroup", timeout_s: float) -> None:
+    def __init__(self, action: str, group: ProcessGroup, timeout_s: float) -> None:
         self.rank, self.size = group.rank(), group.size()
         self._action, self._timeout_s = action, timeout_s
         self._job_ranks = dist.get_process_group_ranks(group)
-        store = torch.distributed.distributed_c10d._get_process_group_store(group)
-        prefixed = torch._C._distributed_c10d.PrefixStore
+        store = torch_private.group_store(group)
         while True:  # past the meetings that the others held without this rank
             call = store.add(f"ebbtide/calls/{self.rank}", 1)
-            self._store = prefixed(f"ebbtide/{call}", store)
+            self._store = cast(Any, dist).PrefixStore(f"ebbtide/{call}", store)
             if not self._store.check(["abandoned"]):
                 break
         self._round = 0

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from torch import nn
 
+from .._base import torch_private
 from .._base.ranks import is_dtensor
 from .._hooks.parallel import chunks_and_stages
 from .tree import identity
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 Model: TypeAlias = "nn.Module | PipelineStage | Sequence[nn.Module | PipelineStage]"
 
 _WRAPPED = "module"  # where DistributedDataParallel keeps the model
-_COMPILED = "_orig_mod"
 
 
 class ModelState:
@@ -52,7 +52,7 @@ class ModelState:
         parts = []
         for part in name.split("."):
             is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel)
-            if part != _COMPILED and not (is_wrapper and part == _WRAPPED):
+            if part != torch_private.COMPILED_CHILD and not (is_wrapper and part == _WRAPPED):
                 parts.append(part)
-            module = None if module is None else module._modules.get(part)
+            module = None if module is None else torch_private.children(module).get(part)
         return ".".join(parts)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._base import torch_private
 from .._base.ranks import is_dtensor, local
 
 
@@ -50,9 +51,4 @@ def check_placements(tensor: Any, name: str) -> None:
 def local_box(tensor: Any) -> Box:
     if not is_dtensor(tensor):
         return Box.whole(tensor.shape)
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    _, start = compute_local_shape_and_global_offset(
-        tensor.shape, tensor.device_mesh, tensor.placements
-    )
-    return Box(tuple(start), tuple(local(tensor).shape))
+    return Box(torch_private.shard_start(tensor), tuple(local(tensor).shape))

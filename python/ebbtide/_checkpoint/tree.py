@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from .._base import torch_private
 from .._base.ranks import is_dtensor, local
-from .._base.tensors import plain_type, storage_id
+from .._base.tensors import plain_type
 from .shards import Box, check_placements, local_box
 from .tensor_file import DTYPES, METADATA, Spec, TensorFile
 
@@ -43,7 +44,7 @@ def identity(tensor: torch.Tensor) -> Hashable:
     if tensor.is_cpu:
         return (tensor.device, tensor.data_ptr(), view)
     # A tensor that has left its device has no address.
-    return (tensor.device, storage_id(tensor), tensor.storage_offset(), view)
+    return (tensor.device, torch_private.storage_id(tensor), tensor.storage_offset(), view)
 
 
 class Packed:
@@ -89,7 +90,8 @@ class Packed:
     def _pack_tensor(self, tensor: torch.Tensor, path: str) -> Any:
         check_storable(tensor, path)
         if tensor.is_sparse:
-            parts = [tensor._indices(), tensor._values(), list(tensor.shape), tensor.is_coalesced()]
+            entries = torch_private.sparse_indices(tensor), torch_private.sparse_values(tensor)
+            parts = [*entries, list(tensor.shape), tensor.is_coalesced()]
             return {"sparse": self._pack(parts, path)}
         name = self._names.get(identity(tensor))
         if name is None:

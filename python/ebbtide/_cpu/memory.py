@@ -1,13 +1,13 @@
 """The memory of a model that computes on the CPU. Its tiers are RAM and disk."""
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeGuard
 
 import torch
 
 from .. import _native
+from .._base import torch_private
 from .._base.errors import Error
 from .._base.tensors import (
     DTYPE_CODES,
@@ -21,7 +21,6 @@ from .._base.tensors import (
     is_movable,
     is_plain,
     storage_address,
-    storage_id,
     storage_of,
 )
 from .._pager import guard
@@ -39,6 +38,7 @@ class CpuMemory:
     """See the protocol `Memory`."""
 
     notices_writes = True
+    has_backward_thread = False
 
     def __init__(self) -> None:
         self._hooked = allocator.hook_failure() is None
@@ -66,7 +66,12 @@ class CpuMemory:
         return _owns_its_memory(storage) and not storage.is_shared()
 
     def withhold_address(self, tensor: torch.Tensor, withheld: bool) -> None:
-        guard.withhold_address(storage_id(tensor), withheld)
+        guard.withhold_address(torch_private.storage_id(tensor), withheld)
+
+    def blank(self, layout: Layout, *, as_state: bool) -> torch.Tensor | None:
+        if layout.size_bytes < SMALLEST_BLOCK_BYTES:
+            return None
+        return _blank(layout, *((Role.OPTIMIZER, next(_state_keys)) if as_state else ()))
 
     def blank_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
         return _blank(Layout(gradient.dtype, gradient.shape, gradient.stride()))
@@ -102,9 +107,9 @@ class CpuMemory:
                 _mark_as_owner(storage)
                 _native.vacate()
                 return
-        if hasattr(storage, "_swap_data_ptr_"):
+        if torch_private.swap_memory:
             other = _copy_in_pool(storage, role, key)
-            storage._swap_data_ptr_(other)
+            torch_private.swap_memory(storage, other)
             _mark_as_owner(storage)
             if has_views:  # a slice of the storage would still point into the old memory
                 vars(storage)["_ebbtide_old_memory"] = other
@@ -151,6 +156,9 @@ class CpuMemory:
         count = gradient.numel() if summable else 0
         _native.gradient_ready(address, key, DTYPE_CODES.get(gradient.dtype, 0), count)
 
+    def page_gradient_of(self, unpacked: torch.Tensor) -> None:
+        """Only tensors on a device ask for this."""
+
     def report(self) -> Report:
         return current_report()
 
@@ -161,19 +169,8 @@ class CpuMemory:
         _native.close_session()
 
 
-def blank(layout: Layout, *, as_state: bool) -> torch.Tensor | None:
-    """In a session: zeros that take no memory until they are held, or None if they are too few."""
-    if _size_bytes(layout) < SMALLEST_BLOCK_BYTES:
-        return None
-    return _blank(layout, *((Role.OPTIMIZER, next(_state_keys)) if as_state else ()))
-
-
-def _size_bytes(layout: Layout) -> int:
-    return math.prod(layout.shape) * layout.dtype.itemsize
-
-
 def _blank(layout: Layout, *identity: int) -> torch.Tensor:
-    return layout.on(_mark_as_owner(storage_of(_native.make(_size_bytes(layout), 0, *identity))))
+    return layout.on(_mark_as_owner(storage_of(_native.make(layout.size_bytes, 0, *identity))))
 
 
 def _copy_in_pool(storage: torch.UntypedStorage, role: Role, key: int) -> torch.UntypedStorage:

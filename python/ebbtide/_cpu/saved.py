@@ -5,6 +5,7 @@ import weakref
 import torch
 
 from .. import _native
+from .._base import torch_private
 from .._base.tensors import byte_range, storage_address, storage_of
 
 
@@ -22,7 +23,10 @@ class HostStored:
 
     def copy_if_unused(self) -> None:
         """Never sooner: some operators fill a tensor after they have saved it."""
-        if self.storage is None or torch._C._storage_Use_Count(self.storage._cdata) > 1:
+        if (
+            self.storage is None
+            or torch_private.storage_use_count(torch_private.implementation(self.storage)) > 1
+        ):
             return
         copy = storage_of(_native.make(self.size_bytes, self.storage.data_ptr()))
         self.address = copy.data_ptr()

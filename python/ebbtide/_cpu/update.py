@@ -112,8 +112,8 @@ class HostUpdater:
         # The kernel takes flat arrays, so all must be laid out alike.
         flat = parameter if is_dense(parameter) else parameter.contiguous()
         gradient = _laid_out(gradient, gradient.dtype, flat.stride())
-        if paging.tracker:
-            paging.tracker.backward.declare(gradient, key)
+        if paging.pager:
+            paging.pager.backward.declare(gradient, key)
         arrays = [flat, gradient, *state]
         handle = _native.expect_update(
             key,

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .._base import torch_private
 from .._pager.memory import UpdateOptions
 
 
@@ -31,7 +32,7 @@ def update(options: UpdateOptions, arrays: Sequence[Any]) -> None:
         del follows
     if options.gradient_scale != 1:
         gradient = gradient * options.gradient_scale
-    torch._fused_adamw_(
+    torch_private.fused_adamw(
         [parameter if master is None else master],
         [gradient.float()],
         [exp_avg],

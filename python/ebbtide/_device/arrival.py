@@ -1,15 +1,16 @@
 """Takes a model and its optimizer's state to the device tensor by tensor, within the budgets."""
 
-import functools
 from collections.abc import Callable, Container
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from .._base import torch_private
+from .._base.patches import replaced
 from .._base.tensors import Role, is_plain
+from .._base.torch_private import MODULE_CONVERSION
 from .._pager.memory import Memory
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
@@ -32,16 +33,16 @@ class _Conversion:
         if isinstance(tensor, nn.Parameter) and tensor.is_cuda and self._memory.is_movable(tensor):
             self._memory.declare(tensor, Role.PARAMETER, id(tensor))
             gradient = tensor.grad
-            if gradient is not None and gradient.is_cuda and gradient._base is None:
+            if (
+                gradient is not None
+                and gradient.is_cuda
+                and torch_private.view_base(gradient) is None
+            ):
                 self._memory.declare(gradient, Role.GRADIENT, id(tensor))
 
 
-def page_converted_modules(memory: Memory, undo: ExitStack) -> None:
-    """PyTorch has no hook for a conversion. All of them go through this method."""
-    stock: Any = nn.Module._apply
-
-    @functools.wraps(stock)
-    def apply(module: nn.Module, fn: Convert, recurse: bool = True) -> Any:
+def paging_converted_modules(memory: Memory) -> AbstractContextManager[object]:
+    def apply(stock: Any, module: nn.Module, fn: Convert, recurse: bool = True) -> Any:
         conversion = fn if isinstance(fn, _Conversion) else _Conversion(fn, memory)
         result = stock(module, conversion, recurse)
         for parameter in module.parameters(recurse=False):
@@ -50,8 +51,7 @@ def page_converted_modules(memory: Memory, undo: ExitStack) -> None:
             memory.vacate()
         return result
 
-    undo.callback(setattr, nn.Module, "_apply", stock)
-    nn.Module._apply = apply  # type: ignore[method-assign]
+    return replaced(*MODULE_CONVERSION, apply)
 
 
 def move_state(optimizer: torch.optim.Optimizer, moved: Container[int], move: Convert) -> None:
@@ -66,4 +66,4 @@ def move_state(optimizer: torch.optim.Optimizer, moved: Container[int], move: Co
             state = optimizer.state.get(parameter) if id(parameter) in moved else None
             if isinstance(state, dict):
                 for name in [name for name in state if name != "step" or counts_on_device]:
-                    state[name] = tree_map_only(torch.Tensor, follow, state[name])
+                    state[name] = torch_private.tree_map_only(torch.Tensor, follow, state[name])

@@ -1,13 +1,9 @@
-"""The calls of `torch.cuda` that need a word of explanation, or are private."""
-
-from typing import Any, cast
+"""The calls of `torch.cuda` that need a word of explanation."""
 
 import torch
 
+from .._base import torch_private
 from .._base.errors import Error
-
-_C: Any = torch._C
-
 
 #: For `_native`: the system's driver, which PyTorch has loaded too.
 SYSTEM_DRIVER = None
@@ -21,7 +17,7 @@ def current_device() -> torch.device:
 
 def stream(device: torch.device) -> int:
     """This thread's current one. In backward that is the stream of the forward operator."""
-    return int(_C._cuda_getCurrentRawStream(device.index))
+    return int(torch_private.raw_stream(device.index))
 
 
 def usage(device: torch.device) -> tuple[int, int, int, int]:
@@ -48,5 +44,4 @@ def free(storage: torch.UntypedStorage) -> None:
 
 def storage_at(address: int, size_bytes: int, device: torch.device) -> torch.UntypedStorage:
     """One that owns nothing: for device memory, mapped host memory, or the address 0."""
-    construct = _C._construct_storage_from_data_pointer
-    return cast(torch.UntypedStorage, construct(address, device, size_bytes))
+    return torch_private.storage_at(address, device, size_bytes)

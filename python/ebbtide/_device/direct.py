@@ -1,22 +1,20 @@
 """Reads and writes a tensor that has left where it lies, without a trip through the device."""
 
-from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
 
 from .. import _native
+from .._base import torch_private
 from .._base.tensors import has_strides, is_dense, is_plain
 from .._pager import paging
 from . import cuda
-from .blocks import Block, block_of
-
-_C: Any = torch._C
+from .blocks import block_of
 
 
 def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
     """The result of a tensor's method, or None if that needs the tensor on the device."""
-    with _C.DisableTorchFunctionSubclass():
+    with torch_private.no_subclass_function():
         if name == "copy_" and len(args) > 1:
             return _copy(*args[:2])
         if name == "contiguous" and len(args) == 1 and not kwargs and args[0].is_contiguous():
@@ -71,7 +69,7 @@ def _destination(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> to
         is_bare = not kwargs and options in ([], [None])
         return torch.device(name) if is_bare else None
     try:
-        device, dtype, _, memory_format = _C._nn._parse_to(*options, **kwargs)
+        device, dtype, _, memory_format = torch_private.parse_to(*options, **kwargs)
     except (TypeError, RuntimeError):  # it does not take `copy`
         return None
     keeps_the_rest = dtype in (None, tensor.dtype) and memory_format is None
@@ -108,25 +106,3 @@ class _ToHost(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
         return gradients[0].to(ctx.device)
-
-
-def discard(tensors: Iterable[torch.Tensor]) -> None:
-    """These are about to be overwritten, so nothing of theirs is read back from disk."""
-    spans: dict[Block, list[tuple[int, int]]] = {}
-    with _C.DisableTorchFunction():
-        for tensor in tensors:
-            if (block := block_of(tensor)) and is_dense(tensor):
-                spans.setdefault(block, []).append(_span(tensor))
-    for block, found in spans.items():
-        start = end = 0
-        for offset_bytes, size_bytes in sorted(found):  # neighbors may share a segment
-            if offset_bytes > end:
-                block.runtime.call(_native.tier_discard, block.handle, start, end - start)
-                start = offset_bytes
-            end = max(end, offset_bytes + size_bytes)
-        block.runtime.call(_native.tier_discard, block.handle, start, end - start)
-
-
-def is_damaged(tensor: torch.Tensor) -> bool:
-    block = block_of(tensor)
-    return block is not None and block.runtime.call(_native.tier_is_damaged, block.handle)

@@ -8,25 +8,25 @@ from typing import Any
 
 import torch
 
+from .._base import torch_private
+
 # They look at no element, or only make a view. Nor does any property, unless it exports.
 _WITHOUT_ELEMENTS = frozenset(
     """
-    __dir__ __len__ __iter__ _is_view dim ndimension numel nelement size stride storage_offset
+    __dir__ __len__ __iter__ dim ndimension numel nelement size stride storage_offset
     element_size get_device is_contiguous is_floating_point is_complex is_conj is_neg is_inference
-    is_signed is_same_size _has_compatible_shallow_copy_type requires_grad_ retain_grad
+    is_signed is_same_size requires_grad_ retain_grad
     register_hook register_post_accumulate_grad_hook backward grad detach detach_ view view_as t
     transpose permute squeeze unsqueeze expand expand_as narrow select split chunk unbind as_strided
     unflatten empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_zeros
-    new_ones new_full alias slice _is_zerotensor
+    new_ones new_full alias slice
     """.split()  # noqa: SIM905
-)
+).union(torch_private.METHODS_WITHOUT_ELEMENTS)
 #: They share the memory with another library, for as long as that likes.
 EXPORTING = ("__dlpack__", "__cuda_array_interface__")
 _GIVING_ADDRESSES = frozenset(
-    ("data_ptr", "const_data_ptr", "storage", "untyped_storage", "_typed_storage", "record_stream")
-).union(EXPORTING)
-# They treat the n-th tensors of their lists apart from the others.
-_LIST_PREFIXES = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+    ("data_ptr", "const_data_ptr", "storage", "untyped_storage", "record_stream")
+).union(EXPORTING, [torch_private.TYPED_STORAGE])
 
 
 def name_of(func: Any) -> str:
@@ -46,7 +46,10 @@ def needs_elements(name: str, args: tuple[Any, ...]) -> bool:
 
 def operator_needs_elements(operator: Any) -> bool:
     """The same for one that the dispatcher has reached."""
-    return operator.namespace != "aten" or operator._opname not in _WITHOUT_ELEMENTS
+    return (
+        operator.namespace != "aten"
+        or torch_private.operator_name(operator) not in _WITHOUT_ELEMENTS
+    )
 
 
 def outlasts_the_call(func: Any, name: str) -> bool:
@@ -62,7 +65,7 @@ def may_write(name: str, kwargs: dict[str, Any]) -> bool:
 
 def one_by_one(name: str, args: tuple[Any, ...]) -> list[tuple[Any, ...]] | None:
     """For an operator on lists of several tensors: its arguments for each of them alone."""
-    if not name.startswith(_LIST_PREFIXES):
+    if not name.startswith(torch_private.LIST_PREFIXES):
         return None
     count = max((len(arg) for arg in args if isinstance(arg, list | tuple)), default=0)
     if count < 2 or any(isinstance(arg, torch.Tensor) and arg.numel() > 1 for arg in args):

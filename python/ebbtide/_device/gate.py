@@ -4,7 +4,7 @@ Unless it is held, such a tensor's class is a subclass with `__torch_function__`
 its views. That costs nothing where weights are used by their own module, works on every thread, and
 behaves the same whether or not the bytes happen to be on the device. What goes around Python, as
 `torch.tensor(weight)` and TorchScript do, meets `__torch_dispatch__`. What goes around both is
-wrapped: see `_wrap_calls_that_make_aliases`.
+wrapped: see `_prepare_pytorch`.
 """
 
 import contextlib
@@ -14,33 +14,28 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._compile import _disable_dynamo
-from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
-from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 
+from .._base import torch_private
 from .._base.dispatch_keys import set_class
+from .._base.patches import replace_for_good, wrapped
 from .._base.tensors import dense_strides, is_dense, plain_type
-from .._hooks import saving_hooks
 from .._pager import paging
 from . import direct, functions, sliced
 from .arithmetic import flat
 from .blocks import ACTIVATION, Block, Loan, Runtime, block_of
 
-_C: Any = torch._C
-_DATA: Any = torch._C.TensorBase.data
 
-
-@_disable_dynamo
+@torch_private.disable_dynamo
 def _enter(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     return _call(func, args, kwargs or {})
 
 
-@_disable_dynamo
+@torch_private.disable_dynamo
 def _dispatch(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     if functions.operator_needs_elements(func):
-        return _call_with_elements(func, func._opname, args, kwargs)
-    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+        return _call_with_elements(func, torch_private.operator_name(func), args, kwargs)
+    with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
         return _gate_views(func(*args, **kwargs))
 
 
@@ -71,7 +66,7 @@ class HeldParameter(_ParameterInSession):
     def data(self) -> Any:
         if block := block_of(self):
             block.may_have_changed = True
-        return _DATA.__get__(self)
+        return torch_private.DATA.__get__(self)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -79,10 +74,6 @@ class HeldParameter(_ParameterInSession):
 
 
 _GATED: dict[type, Any] = {torch.Tensor: PagedTensor, nn.Parameter: PagedParameter}
-
-# Or PyTorch would choose other kernels for them, which round otherwise.
-_optimizer_foreach_types.extend(_GATED.values())
-_clipping_foreach_types.append(PagedTensor)
 
 
 def can_gate(tensor: torch.Tensor) -> bool:
@@ -94,7 +85,7 @@ def is_gated(tensor: torch.Tensor) -> bool:
 
 
 def gate(tensor: torch.Tensor, block: Block) -> None:
-    _wrap_calls_that_make_aliases()
+    _prepare_pytorch()
     block.follow(tensor)
     set_class(tensor, _GATED[plain_type(tensor)])
 
@@ -139,7 +130,7 @@ class Hold:
 
 
 def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with _C.DisableTorchFunctionSubclass():
+    with torch_private.no_subclass_function():
         name = functions.name_of(func)
         if not functions.needs_elements(name, args):
             return _call_without_elements(func, name, args, kwargs)
@@ -147,7 +138,7 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _call_with_elements(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with _C.DisableTorchFunctionSubclass():
+    with torch_private.no_subclass_function():
         parts = functions.one_by_one(name, args)
     if parts is not None:
         results = [result for part in parts for result in func(*part, **kwargs) or ()]
@@ -155,10 +146,10 @@ def _call_with_elements(func: Any, name: str, args: tuple[Any, ...], kwargs: dic
     if name == "__reduce_ex__":
         return copy_on_host(args[0]).__reduce_ex__(*args[1:])
     tensors = list(filter(is_gated, functions.tensors_in([*args, *kwargs.values()])))
-    if paging.tracker:
-        paging.tracker.backward.notice()
-        with _C.DisableTorchFunctionSubclass():
-            paging.tracker.pending.finish_for(tensors)
+    if paging.pager:
+        paging.pager.backward.notice()
+        with torch_private.no_subclass_function():
+            paging.pager.pending.finish_for(tensors)
     if (result := direct.call(name, args, kwargs)) is not None:
         return result
     lasting, write = functions.outlasts_the_call(func, name), functions.may_write(name, kwargs)
@@ -209,18 +200,12 @@ def _fetched(tensors: list[torch.Tensor], *, lasting: bool, write: bool) -> Iter
                     set_class(tensor, plain_type(tensor))
                     afterwards.callback(gate, tensor, block)
         if not tensors or any(map(is_gated, tensors)):
-            afterwards.enter_context(_C.DisableTorchFunctionSubclass())
+            afterwards.enter_context(torch_private.no_subclass_function())
         if any(map(is_gated, tensors)):
-            afterwards.enter_context(_C._DisableTorchDispatch())
-        if paging.tracker and saving_hooks.may_push():
-            afterwards.enter_context(_saving_for_the_session())
+            afterwards.enter_context(torch_private.no_torch_dispatch())
+        if paging.pager:
+            afterwards.enter_context(paging.pager.saving())
         yield
-
-
-def _saving_for_the_session() -> Any:
-    """Outside the model, so that backward fetches what the operator saves."""
-    assert paging.tracker is not None
-    return torch.autograd.graph.saved_tensors_hooks(*paging.tracker.saving_hooks)
 
 
 def copy_on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -247,83 +232,75 @@ def _is_paged(value: object) -> bool:
 
 def _alias(func: Any, source: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An alias that cannot be gated keeps the bytes on the device for as long as it lives."""
-    if paging.tracker:
-        paging.tracker.pending.finish_for([source])
+    if paging.pager:
+        paging.pager.pending.finish_for([source])
     return _call_with_elements(func, "alias", args, kwargs)
 
 
-@_disable_dynamo
+@torch_private.disable_dynamo
 def _set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
     if not _is_paged(source):
-        _DATA.__set__(tensor, source)
+        torch_private.DATA.__set__(tensor, source)
     elif is_gated(source) and can_gate(tensor):
         earlier = block_of(tensor)
-        _DATA.__set__(tensor, source)
+        torch_private.DATA.__set__(tensor, source)
         _gate_or_release(tensor, earlier)
     else:
-        _alias(_DATA.__set__, source, (tensor, source), {})
+        _alias(torch_private.DATA.__set__, source, (tensor, source), {})
 
 
 class _Data:
     """`Tensor.data`. The class still gives PyTorch's own, by which subclasses know the call."""
 
     def __get__(self, tensor: torch.Tensor | None, kind: type | None = None) -> Any:
-        return _DATA.__get__(tensor, kind)
+        return torch_private.DATA.__get__(tensor, kind)
 
     def __set__(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
         _set_data(tensor, source)
 
 
-def _aliasing(stock: Any) -> Any:
-    @_disable_dynamo
-    @functools.wraps(stock)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        source = next(filter(_is_paged, [*args, *kwargs.values()]), None)
-        return stock(*args, **kwargs) if source is None else _alias(stock, source, args, kwargs)
-
-    return call
+def _aliasing(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    source = next(filter(_is_paged, [*args, *kwargs.values()]), None)
+    return stock(*args, **kwargs) if source is None else _alias(stock, source, args, kwargs)
 
 
-def _swapping(stock: Any) -> Any:
+def _new_parameter(stock: Any, cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+    if _is_paged(data):  # which PyTorch would take for a tensor of a custom class
+        return _aliasing(torch_private.make_subclass, cls, data, requires_grad)
+    return stock(cls, data, requires_grad)
+
+
+def _swap_tensors(stock: Any, t1: torch.Tensor, t2: torch.Tensor) -> Any:
     """PyTorch refuses a tensor with a weak reference, and a block has one to each follower."""
-
-    @functools.wraps(stock)
-    def swap_tensors(t1: torch.Tensor, t2: torch.Tensor) -> Any:
-        found = [(t, b) for t in (t1, t2) if (b := block_of(t)) and b.is_followed_by(t)]
-        if not found:
+    found = [(t, b) for t in (t1, t2) if (b := block_of(t)) and b.is_followed_by(t)]
+    if not found:
+        return stock(t1, t2)
+    with torch_private.no_subclass_function():
+        if paging.pager:
+            paging.pager.pending.finish_for([t1, t2])
+        for tensor, block in found:
+            block.unfollow(tensor)
+        try:
             return stock(t1, t2)
-        with _C.DisableTorchFunctionSubclass():
-            if paging.tracker:
-                paging.tracker.pending.finish_for([t1, t2])
-            for tensor, block in found:
-                block.unfollow(tensor)
-            try:
-                return stock(t1, t2)
-            finally:
-                _gate_or_release(t1)
-                _gate_or_release(t2)
-
-    return swap_tensors
+        finally:
+            _gate_or_release(t1)
+            _gate_or_release(t2)
 
 
 @functools.cache
-def _wrap_calls_that_make_aliases() -> None:
+def _prepare_pytorch() -> None:
     """For good: paged tensors outlive sessions."""
-    tensor_class: Any = torch.Tensor
-    parameter_class: Any = nn.Parameter
-    new_parameter = nn.Parameter.__new__
-
-    @_disable_dynamo
-    @functools.wraps(new_parameter)
-    def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
-        if _is_paged(data):  # which PyTorch would take for a tensor of a custom class
-            return torch.Tensor._make_subclass(cls, data, requires_grad)
-        return new_parameter(cls, data, requires_grad)
-
+    # Or PyTorch would choose other kernels for them, which round otherwise.
+    torch_private.optimizer_types.extend(_GATED.values())
+    torch_private.clipping_types.append(PagedTensor)
     for accessor in (_Data.__get__, _Data.__set__):
-        torch._dynamo.eval_frame.skip_code(accessor.__code__)
-    tensor_class.data = _Data()
-    tensor_class._make_subclass = staticmethod(_aliasing(torch.Tensor._make_subclass))
-    tensor_class.as_subclass = _aliasing(torch.Tensor.as_subclass)
-    parameter_class.__new__ = staticmethod(new)
-    torch.utils.swap_tensors = _swapping(torch.utils.swap_tensors)
+        torch_private.never_compile(accessor)
+    torch.Tensor.data = _Data()  # type: ignore[assignment]
+    for owner, name, replacement in (
+        (torch.Tensor, "as_subclass", _aliasing),
+        (*torch_private.MAKE_SUBCLASS, _aliasing),
+        (nn.Parameter, "__new__", _new_parameter),
+    ):
+        function = torch_private.disable_dynamo(wrapped(getattr(owner, name), replacement))
+        setattr(owner, name, function if name == "as_subclass" else staticmethod(function))
+    replace_for_good(torch.utils, "swap_tensors", _swap_tensors)

@@ -1,20 +1,17 @@
 """Device memory, as the runtime asks for it and gives it back."""
 
-import math
 import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import torch
 
+from .. import _native
 from .._base.tensors import DTYPE_CODES, Layout
-from .._pager import guard
+from .._pager import guard, paging
 from .._pager.memory import UpdateOptions
 from . import arithmetic, caching, cuda
-
-if TYPE_CHECKING:
-    from .blocks import Block
 
 _C: Any = torch._C
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
@@ -24,15 +21,11 @@ _ABSENT = (
     "state_dict()."
 )
 
-_by_storage: "weakref.WeakValueDictionary[int, Memory]" = weakref.WeakValueDictionary()
+_by_storage = cast("weakref.WeakValueDictionary[int, Memory]", paging.wandering)
 
 
 def memory_of(tensor: torch.Tensor) -> "Memory | None":
     return _by_storage.get(_C._storage_address(tensor)) if _C._has_storage(tensor) else None
-
-
-def memory_on(storage: torch.UntypedStorage) -> "Memory | None":
-    return _by_storage.get(storage._cdata)
 
 
 class Memory:
@@ -47,7 +40,7 @@ class Memory:
         self.size_bytes = storage.nbytes()
         self.address = storage.data_ptr() if is_present else 0
         self.tensors: dict[int, weakref.ref[torch.Tensor]] = {}
-        self.block: weakref.ref[Block] | None = None
+        self.block: weakref.ref[Any] | None = None  # to its `Block`
         #: For a gradient, which fills the storage.
         self.dtype = torch.uint8
         self.norm: torch.Tensor | None = None
@@ -68,6 +61,14 @@ class Memory:
         if not self.address or self._is_withheld:
             return False
         return (storage.nbytes(), storage.data_ptr()) != (self.size_bytes, self.address)
+
+    def discard(self, offset_bytes: int, size_bytes: int) -> None:
+        if block := self.block and self.block():
+            block.runtime.call(_native.tier_discard, block.handle, offset_bytes, size_bytes)
+
+    def is_damaged(self) -> bool:
+        block = self.block and self.block()
+        return bool(block and block.runtime.call(_native.tier_is_damaged, block.handle))
 
     def withhold_address(self, withheld: bool) -> None:
         """For a guard. While the bytes are away, their storage raises anyway."""
@@ -117,8 +118,7 @@ class Memory:
 
 def absent(layout: Layout, device: torch.device) -> tuple[torch.Tensor, Memory]:
     """A dense tensor whose bytes are not on the device."""
-    size_bytes = math.prod(layout.shape) * layout.dtype.itemsize
-    memory = Memory(cuda.storage_at(0, size_bytes, device), is_present=False)
+    memory = Memory(cuda.storage_at(0, layout.size_bytes, device), is_present=False)
     with torch.inference_mode(False):
         tensor = layout.on(memory.storage)
     memory.forbid()

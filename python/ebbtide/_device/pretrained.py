@@ -3,7 +3,6 @@ would hold them all on the device, so it is given copies on the CPU."""
 
 import contextlib
 import contextvars
-import functools
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .._base.patches import replace_for_good
 from .._base.tensors import Layout
 from .blocks import block_of
 from .gate import copy_on_host
@@ -31,24 +31,17 @@ def without_copies() -> Iterator[None]:
 def wrap_saving() -> None:
     """For good, since paged tensors outlive sessions."""
     if owner := getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None):
-        _wrap(owner)
+        replace_for_good(owner, "save_pretrained", _save_pretrained)
 
 
-@functools.cache
-def _wrap(owner: Any) -> None:
-    stock = owner.save_pretrained
-
-    @functools.wraps(stock)
-    def save_pretrained(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        blocks = filter(None, map(block_of, model.parameters()))
-        if not _needs_copies.get() or all(block.memory.address for block in blocks):
-            return stock(model, *args, **kwargs)
-        call = inspect.signature(stock).bind(model, *args, **kwargs)
-        state = call.arguments.get("state_dict")
-        call.arguments["state_dict"] = _on_host(model.state_dict() if state is None else state)
-        return stock(*call.args, **call.kwargs)
-
-    owner.save_pretrained = save_pretrained
+def _save_pretrained(stock: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    blocks = filter(None, map(block_of, model.parameters()))
+    if not _needs_copies.get() or all(block.memory.address for block in blocks):
+        return stock(model, *args, **kwargs)
+    call = inspect.signature(stock).bind(model, *args, **kwargs)
+    state = call.arguments.get("state_dict")
+    call.arguments["state_dict"] = _on_host(model.state_dict() if state is None else state)
+    return stock(*call.args, **call.kwargs)
 
 
 def _on_host(state: Mapping[str, Any]) -> dict[str, Any]:

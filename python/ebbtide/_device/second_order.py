@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._base import torch_private
 from .._base.compiled import untraced
 from .._base.tensors import Role
 from .._pager.memory import Memory
@@ -16,7 +17,7 @@ from .blocks import block_of
 
 def page_gradient_of(unpacked: torch.Tensor, memory: Memory) -> None:
     """If the running node has unpacked a weight, let the gradient that it makes for it leave."""
-    block, node = block_of(unpacked), torch._C._current_autograd_node()
+    block, node = block_of(unpacked), torch_private.current_node()
     if block is None or block.role != Role.PARAMETER or node is None:
         return
     shape, key = unpacked.shape, id(block)

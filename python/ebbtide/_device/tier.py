@@ -11,15 +11,19 @@ import torch
 from torch import nn
 
 from .. import _native
+from .._base import torch_private
 from .._base.errors import Error
+from .._base.patches import replaced
 from .._base.ranks import is_dtensor
 from .._base.sizes import format_size, parse_size
 from .._base.tensors import Activity, Layout, Role, is_dense, is_ordinary, is_plain
+from .._base.torch_private import export_tracer
 from .._cpu.memory import CpuMemory
+from .._pager import paging
 from .._pager.memory import Stored
 from .._pager.policy import PLANNED, Policy, Size, optimizer_offload_bytes
 from .._trace.report import OPTIMIZER_MODES, Report, device_report
-from . import arrival, caching, cuda, pretrained, sliced
+from . import arrival, caching, cuda, pretrained, second_order, sliced
 from .blocks import ACTIVATION, Block, Loan, Runtime, block_of
 from .gate import Hold, can_gate, gate, is_gated
 from .memory import Memory, absent
@@ -58,9 +62,10 @@ class _Saved:
 
 
 class DeviceMemory:
-    """See the protocol `Memory`. Tensors on the CPU are left to `CpuMemory`, which hears of no step."""
+    """A `Memory`. Tensors on the CPU are left to `CpuMemory`, which hears of no step."""
 
     notices_writes = False
+    has_backward_thread = True
 
     def __init__(self, device_memory: Size, *, margin_bytes: int, disk: Sequence[object]) -> None:
         parse_size(device_memory, name="device_memory")
@@ -93,7 +98,8 @@ class DeviceMemory:
         self._moved: set[int] = set()
         self.set_policy(Policy())
         self._undo = ExitStack()
-        arrival.page_converted_modules(self, self._undo)
+        self._undo.enter_context(arrival.paging_converted_modules(self))
+        self._undo.enter_context(replaced(*export_tracer(), _export_holding_weights))
         self._undo.enter_context(caching.expandable_segments())
         cuda.usage(self._device)  # an earlier peak is not this session's
 
@@ -131,7 +137,7 @@ class DeviceMemory:
         return is_ordinary(value) and value.is_cuda and value.device == self._device
 
     def is_movable(self, value: object) -> TypeGuard[torch.Tensor]:
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_torch_function():
             if not self._is_here(value):
                 return self._host.is_movable(value)
             if block := block_of(value):
@@ -140,14 +146,14 @@ class DeviceMemory:
             return storage.nbytes() >= SMALLEST_BYTES and storage.resizable()
 
     def storage_key(self, value: object) -> int | None:
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_torch_function():
             if not self._is_here(value):
                 return self._host.storage_key(value)
             block = block_of(value)
             return id(block) if block else None  # all that an update involves is a block
 
     def is_sole_holder(self, tensor: torch.Tensor) -> bool:
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_torch_function():
             if not self._is_here(tensor):
                 return self._host.is_sole_holder(tensor)
             block = block_of(tensor)
@@ -161,6 +167,9 @@ class DeviceMemory:
         else:
             self._host.withhold_address(tensor, withheld)
 
+    def blank(self, layout: Layout, *, as_state: bool) -> torch.Tensor | None:
+        return self._host.blank(layout, as_state=as_state)
+
     def blank_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
         old = block_of(gradient)
         if old is None:
@@ -171,7 +180,7 @@ class DeviceMemory:
         return blank
 
     def declare(self, tensor: torch.Tensor, role: Role, key: int) -> bool:
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_torch_function():
             if not self._is_here(tensor):
                 return self._host.declare(tensor, role, key)
             return self._declare(tensor, role, key) is not None
@@ -204,7 +213,7 @@ class DeviceMemory:
 
     def adopt(self, tensors: Iterable[object], role: Role) -> None:
         found = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_torch_function():
             moves = role is Role.PARAMETER and not any(map(self._is_here, found))
             for tensor in found:
                 if moves and is_plain(tensor):
@@ -281,7 +290,7 @@ class DeviceMemory:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def hold(self, tensors: Sequence[torch.Tensor], *, key: int, write: bool) -> object:
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_torch_function():
             on_host = [tensor for tensor in tensors if not tensor.is_cuda]
             return (
                 Hold(self.runtime, tensors, key=key, write=write),
@@ -297,10 +306,13 @@ class DeviceMemory:
         return _Saved(block, offload=offload, layer=layer)
 
     def gradient_ready(self, gradient: torch.Tensor, key: int) -> None:
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_torch_function():
             block = self._declare(gradient, Role.GRADIENT, key) if self._is_here(gradient) else None
         # Until the next point, since DDP reads it straight after this.
         self.runtime.end_later(self.runtime.acquire([block] if block else [], key + 1, False))
+
+    def page_gradient_of(self, unpacked: torch.Tensor) -> None:
+        second_order.page_gradient_of(unpacked, self)
 
     # Afterwards
 
@@ -331,3 +343,9 @@ def _may_be_paged(tensor: torch.Tensor, role: Role) -> bool:
         return isinstance(tensor, nn.Parameter)
     fills_storage = tensor.nbytes == tensor.untyped_storage().nbytes()
     return fills_storage and not tensor.requires_grad
+
+
+def _export_holding_weights(stock: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+    """A strict export's graph cannot break at a gate, and its tracer copies the weights."""
+    with paging.resident(*(f.parameters() if isinstance(f, nn.Module) else ()), write=True):
+        return stock(f, *args, **kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .. import _native
+from .._base import torch_private
 from .._base.tensors import (
     DTYPE_CODES,
     Layout,
@@ -162,7 +163,7 @@ class DeviceUpdater:
         return parameter.is_cuda
 
     def takes(self, tensor: torch.Tensor) -> bool:
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_torch_function():
             return is_ordinary(tensor) and tensor.is_cuda
 
     def sum_squares(self, gradients: Sequence[torch.Tensor]) -> float:
@@ -216,7 +217,7 @@ DEVICE_UPDATER = DeviceUpdater()
 
 
 def _open_runtime(parameter: torch.Tensor) -> Runtime | None:
-    memory = paging.tracker.memory if paging.tracker else None
+    memory = paging.pager.memory if paging.pager else None
     if isinstance(memory, DeviceMemory) and memory.runtime.device == parameter.device:
         return memory.runtime
     return None
@@ -260,8 +261,8 @@ def _fill(state: torch.Tensor, given: torch.Tensor) -> None:
 def _block_for_update(runtime: Runtime, tensor: torch.Tensor, role: Role, key: int) -> Block:
     """What is not paged is a block only while the update lasts."""
     block = block_of(tensor)
-    if block is not None and not block.runtime.is_open and paging.tracker:
-        paging.tracker.memory.declare(tensor, role, key)  # an earlier session has left it behind
+    if block is not None and not block.runtime.is_open and paging.pager:
+        paging.pager.memory.declare(tensor, role, key)  # an earlier session has left it behind
         block = block_of(tensor)
     if block is not None and block.runtime is runtime and block.role != ACTIVATION:
         return block

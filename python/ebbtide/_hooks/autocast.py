@@ -9,19 +9,18 @@ from typing import Any
 
 import torch
 
-from .._base.tensors import Role
+from .._base import torch_private
+from .._base.tensors import Role, base_or_itself
 from .._pager.memory import Memory
-
-_autograd: Any = torch._C._autograd
 
 
 def is_caching() -> bool:
-    return torch._C._is_any_autocast_enabled() and torch.is_autocast_cache_enabled()
+    return torch_private.is_autocasting() and torch.is_autocast_cache_enabled()
 
 
 def declare_if_cast(memory: Memory, tensor: torch.Tensor) -> None:
     """Page a copy of a weight as the weight is paged."""
-    node: Any = (tensor if tensor._base is None else tensor._base).grad_fn
+    node: Any = base_or_itself(tensor).grad_fn
     if node is not None and node.name() == "ToCopyBackward0" and memory.is_movable(tensor):
         weight = getattr(node.next_functions[0][0], "variable", None)
         if isinstance(weight, torch.nn.Parameter):
@@ -33,8 +32,8 @@ def watch_casts(memory: Memory) -> Callable[[], None] | None:
     if not torch.is_grad_enabled():
         torch.set_autocast_cache_enabled(False)  # with no gradient, it changes no result
         return lambda: torch.set_autocast_cache_enabled(True)
-    hooks = _autograd._top_saved_tensors_default_hooks(False)
-    if hooks is None or not _autograd._saved_tensors_hooks_is_enabled():
+    hooks = torch_private.top_saving_hooks(False)
+    if hooks is None or not torch_private.saving_hooks_are_allowed():
         return None
     pack, unpack = hooks
 
@@ -44,5 +43,5 @@ def watch_casts(memory: Memory) -> Callable[[], None] | None:
         return pack(tensor)
 
     # On top of ours or of a checkpoint's, whichever has the say.
-    _autograd._push_saved_tensors_default_hooks(declare_and_pack, unpack)
-    return _autograd._pop_saved_tensors_default_hooks  # type: ignore[no-any-return]
+    torch_private.push_saving_hooks(declare_and_pack, unpack)
+    return torch_private.pop_saving_hooks  # type: ignore[no-any-return]

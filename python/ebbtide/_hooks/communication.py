@@ -7,25 +7,21 @@ while the tensor is being moved.
 import functools
 import threading
 import time
-from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
 
 from .. import _native
-from .._base.compiled import untraced
-from .._cpu.memory import CpuMemory
-
-if TYPE_CHECKING:
-    from .tracker import Tracker
+from .._base import torch_private
+from .._pager.pager import Pager
+from .sweeps import intercept
 
 # Functional collectives end in these too. Each writes to its first argument.
 _COLLECTIVES = (
-    "_allgather_base_",
-    "_reduce_scatter_base_",
+    *torch_private.FLAT_COLLECTIVES,
     "allgather_",
     "allgather_coalesced_",
     "allgather_into_tensor_coalesced_",
@@ -97,45 +93,40 @@ class _UnderWay:
                     return
 
 
-def hold_for_collectives(tracker: "Tracker") -> Callable[[], None]:
-    """Have each operation hold its arguments, until the result is called."""
-    if not (dist.is_available() and isinstance(tracker.memory, CpuMemory)):
-        return lambda: None
-    under_way = _UnderWay()
-    library = torch.library.Library("c10d", "IMPL")
-    for name in _COLLECTIVES + _RECEIVES:
-        if hasattr(torch.ops.c10d, name):
-            operator = getattr(torch.ops.c10d, name).default
-            kernel = untraced(functools.partial(_start, tracker, under_way, operator))
-            library.impl(operator, kernel, "BackendSelect", with_keyset=True)
-
-    def remove() -> None:
-        library._destroy()
-        under_way.clear()
-
-    return remove
+def hold_for_collectives(pager: Pager, undo: ExitStack) -> None:
+    """Have each operation hold its arguments, where the memory traps writes to notice them."""
+    if dist.is_available() and pager.memory.notices_writes:
+        under_way = _UnderWay()
+        undo.callback(under_way.clear)
+        found = (getattr(torch.ops.c10d, name, None) for name in _COLLECTIVES + _RECEIVES)
+        operators = [packet.default for packet in found if packet is not None]
+        intercept(operators, functools.partial(_start, pager, under_way), undo)
 
 
 def _start(
-    tracker: "Tracker", under_way: _UnderWay, operator: Any, keys: Any, *args: Any, **kwargs: Any
+    pager: Pager, under_way: _UnderWay, operator: Any, run: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    keys = keys.remove(torch._C.DispatchKey.BackendSelect)
     first, others = (
-        list(filter(tracker.memory.is_movable, tree_leaves(part))) for part in (args[0], args[1:])
+        list(filter(pager.memory.is_movable, torch_private.tree_leaves(part)))
+        for part in (args[0], args[1:])
     )
     if not (first or others):
-        return operator.redispatch(keys, *args, **kwargs)
+        return run(*args, **kwargs)
     under_way.make_way()
     holds = [
-        tracker.hold(tensors, write=write, key=id(operator))
+        pager.hold(tensors, write=write, key=id(operator))
         for tensors, write in ((first, True), (others, False))
         if tensors
     ]
     try:
-        result = operator.redispatch(keys, *args, **kwargs)
+        result = run(*args, **kwargs)
         work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
         if work is not None and _is_asynchronous(operator, args):
-            under_way.add(_Operation(work, holds.copy(), operator._opname in _COLLECTIVES))
+            under_way.add(
+                _Operation(
+                    work, holds.copy(), torch_private.operator_name(operator) in _COLLECTIVES
+                )
+            )
         elif work is not None:
             work.wait()
         return result
@@ -144,5 +135,5 @@ def _start(
 
 
 def _is_asynchronous(operator: Any, args: tuple[Any, ...]) -> bool:
-    names = (argument.name for argument in operator._schema.arguments)
+    names = (argument.name for argument in torch_private.schema(operator).arguments)
     return bool(dict(zip(names, args, strict=False)).get("async_op", True))

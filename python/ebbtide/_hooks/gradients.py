@@ -5,39 +5,28 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from .._base import torch_private
 from .._base.compiled import untraced
 from .._base.tensors import Role
-from .._pager.memory import Memory
-from .._pager.pending import Pending
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+from .._pager.pager import Pager
 
 
 def _is_own(gradient: torch.Tensor) -> bool:
     """A view is part of someone's buffer, such as a bucket of DDP's, that other threads write."""
-    return gradient._base is None
-
-
-def _queue_callback(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(untraced(callback))
+    return torch_private.view_base(gradient) is None
 
 
 class BackwardWatcher:
+    """See `Backward`."""
+
     def __init__(
-        self,
-        memory: Memory,
-        pending: Pending,
-        on_begin: Callable[[], None],
-        on_end: Callable[[], None],
+        self, pager: Pager, on_begin: Callable[[], None], on_end: Callable[[], None]
     ) -> None:
-        self._memory, self._pending = memory, pending
+        self._memory, self._pending = pager.memory, pager.pending
         #: For the operators that others run at the end of the next backward pass.
-        self.ending_mode: TorchDispatchMode | None = None
+        self.ending_mode: torch_private.DispatchMode | None = None
         self._on_begin, self._on_end = on_begin, on_end
         self._ending: Callable[[], object] = lambda: None
         self._accumulating: dict[int, object] = {}
@@ -49,17 +38,16 @@ class BackwardWatcher:
         self._after = untraced(self._after_accumulating)
 
     def notice(self) -> None:
-        """Called by every hook that may be the first of a backward pass."""
-        if self._kept[1] and self._kept[0] is not torch._C._current_autograd_node():
+        if self._kept[1] and self._kept[0] is not torch_private.current_node():
             self._kept = (None, [])
-        if self._ending() is not None or not in_backward():
+        if self._ending() is not None or not torch_private.in_backward():
             return
 
         def first_callback() -> None:
             mode, self.ending_mode = self.ending_mode, None
             if mode is not None:
-                torch._C._push_on_torch_dispatch_stack(mode)  # the engine restores the stack
-            _queue_callback(end)  # which puts it after those of DDP and FSDP
+                torch_private.push_dispatch_mode(mode)  # the engine restores the stack
+            torch_private.after_backward(untraced(end))  # so it runs after DDP's and FSDP's
 
         def end() -> None:
             self._ending = lambda: None
@@ -70,35 +58,33 @@ class BackwardWatcher:
         # Only the engine holds the callback, so it also goes when a backward pass fails.
         self._ending = weakref.ref(end)
         self._accumulating.clear()
-        _queue_callback(first_callback)
+        torch_private.after_backward(untraced(first_callback))
         self._on_begin()
 
     def keep_for_this_node(self, tensors: list[torch.Tensor]) -> None:
-        """Until a hook finds that backward has gone on."""
-        if in_backward():
-            self._kept = (torch._C._current_autograd_node(), tensors)
+        if torch_private.in_backward():
+            self._kept = (torch_private.current_node(), tensors)
 
     def watch(self, parameter: Any) -> None:
-        key = parameter._cdata
+        key = torch_private.implementation(parameter)
         if key in self._hooks or not (parameter.requires_grad and parameter.is_leaf):
             return
-        if self._after in (parameter._post_accumulate_grad_hooks or {}).values():
+        if self._after in (torch_private.accumulation_hooks(parameter) or {}).values():
             # After `swap_tensors`, these tables serve the TensorImpl that it had before.
-            parameter._backward_hooks = parameter._post_accumulate_grad_hooks = None
+            torch_private.drop_gradient_hooks(parameter)
         handles = (
             parameter.register_hook(self._before),
             parameter.register_post_accumulate_grad_hook(self._after),
         )
-        hooks = parameter._post_accumulate_grad_hooks
+        hooks = torch_private.accumulation_hooks(parameter)
         self._hooks[key] = (weakref.ref(hooks, lambda _: self._hooks.pop(key, None)), *handles)
 
     def declare(self, gradient: torch.Tensor, key: int) -> bool:
-        """Let the gradient of the parameter with this id leave, if nobody else relies on it."""
         return _is_own(gradient) and self._memory.declare(gradient, Role.GRADIENT, key)
 
     def _before_accumulating(self, _: torch.Tensor) -> None:
         self.notice()
-        parameter = getattr(torch._C._current_autograd_node(), "variable", None)
+        parameter = getattr(torch_private.current_node(), "variable", None)
         if parameter is None:
             return
         gradient, key = parameter.grad, id(parameter)

@@ -2,17 +2,17 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, cast
 
 from torch import nn
 
+from .._base import torch_private
 from .._base.errors import Error
+from .._pager.pager import Pager
 from .._pager.policy import Policy
 from .sweeps import paged_operators
-
-if TYPE_CHECKING:
-    from .tracker import Tracker
 
 
 def _is_instance(value: object, package: str, name: str) -> bool:
@@ -25,7 +25,7 @@ def is_fully_sharded(module: nn.Module) -> bool:
 
 
 def is_stage(value: object) -> bool:
-    return _is_instance(value, "torch.distributed.pipelining.stage", "_PipelineStageBase")
+    return _is_instance(value, *torch_private.PIPELINE_STAGE)
 
 
 def check_supported(model: nn.Module) -> None:
@@ -65,23 +65,20 @@ def for_pipeline(policy: Policy, chunk_count: int, stages: Sequence[Any]) -> Pol
     return dataclasses.replace(policy, **known)  # type: ignore[arg-type]
 
 
-def follow_stage(tracker: "Tracker", stage: Any) -> Callable[[], None]:
-    """Tell the tracker what a schedule does outside the stage's module. The result ends that."""
+def follow_stage(pager: Pager, stage: Any, undo: ExitStack) -> None:
+    """Tell the pager what a schedule does outside the stage's module."""
     kind = type(stage)
 
     def forward_one_chunk(*args: Any, **kwargs: Any) -> Any:
-        tracker.rehearsing = False
+        pager.rehearsing = False
         return kind.forward_one_chunk(stage, *args, **kwargs)
 
     def scale_grads(*args: Any, **kwargs: Any) -> None:
-        with paged_operators(tracker):
+        with paged_operators(pager):
             kind.scale_grads(stage, *args, **kwargs)
 
-    def unfollow() -> None:
-        for name in ("forward_one_chunk", "scale_grads"):
-            vars(stage).pop(name, None)
-
     # Before its first micro-batch, a schedule runs the model to learn the shapes.
-    tracker.rehearsing = True
+    pager.rehearsing = True
     stage.forward_one_chunk, stage.scale_grads = forward_one_chunk, scale_grads
-    return unfollow
+    for name in ("forward_one_chunk", "scale_grads"):
+        undo.callback(vars(stage).pop, name, None)

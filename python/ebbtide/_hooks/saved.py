@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base import torch_private
 from .._base.tensors import Layout, plain_type
 from .._pager.memory import Memory, Stored
 
@@ -24,7 +25,7 @@ _MOST_HELD = 64
 def unseen_by_modes(tensor: torch.Tensor) -> AbstractContextManager[object]:
     """For operators that only make aliases of it, which a checkpoint's mode would count."""
     is_own = plain_type(tensor) in (torch.Tensor, nn.Parameter)
-    return torch._C._DisableTorchDispatch() if is_own else nullcontext()
+    return torch_private.no_torch_dispatch() if is_own else nullcontext()
 
 
 class Original:
@@ -55,7 +56,7 @@ class Original:
 
     def let_go(self) -> None:
         if self.held is not None:
-            with torch._C.DisableTorchFunction():
+            with torch_private.no_torch_function():
                 self.last_data = self.unstored_data()
             self._reference, self.held = weakref.ref(self.held), None
 
@@ -90,7 +91,9 @@ def _is_output(tensor: torch.Tensor) -> bool:
     """Whether it was made by the very operator that is saving it. This misses the output of a
     Function that has called another, so what it calls an input must not be held for good."""
     node: Any = tensor.grad_fn
-    return node is not None and node._sequence_nr() + 1 >= torch._C._autograd._get_sequence_nr()
+    return (
+        node is not None and torch_private.node_number(node) + 1 >= torch_private.next_node_number()
+    )
 
 
 class SavedTensor:
@@ -108,7 +111,7 @@ class SavedTensor:
 
     def __init__(self, tensor: torch.Tensor, stored: Stored | None, originals: Originals) -> None:
         self._is_itself = stored is None and tensor.is_leaf
-        self._version, self._stored = tensor._version, stored
+        self._version, self._stored = torch_private.version(tensor), stored
         self._original: Original | None = None
         #: Saved by a node's backward, under `create_graph`.
         self.is_second_order = False
@@ -149,10 +152,10 @@ class SavedTensor:
 
     def _check_version(self) -> None:
         """Saved-tensor hooks switch autograd's own check off."""
-        if self._alias._version != self._version:
+        if torch_private.version(self._alias) != self._version:
             shape = self._alias.shape if self._stored is None else self._layout.shape
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: a tensor of shape {list(shape)} is at version "
-                f"{self._alias._version}; expected version {self._version} instead"
+                f"{torch_private.version(self._alias)}; expected version {self._version} instead"
             )

@@ -8,18 +8,15 @@ import functools
 import threading
 from contextlib import ExitStack
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.autograd.function import BackwardCFunction
 
-from .._base.tensors import Layout, storage_id
+from .._base import torch_private
+from .._base.patches import replaced
+from .._base.tensors import Layout
 from .._pager import paging
 from .saved import SavedTensor
-
-_autograd: Any = torch._C._autograd
-_FUNCTION: Any = torch._C._FunctionBase
 
 _Unpacked = list[tuple[SavedTensor, torch.Tensor]]
 
@@ -36,26 +33,23 @@ def may_push() -> bool:
     """Hooks that are there already, such as a checkpoint's, have the say."""
     return (
         torch.is_grad_enabled()
-        and _autograd._saved_tensors_hooks_is_enabled()
-        and _autograd._top_saved_tensors_default_hooks(False) is None
+        and torch_private.saving_hooks_are_allowed()
+        and torch_private.top_saving_hooks(False) is None
     )
 
 
 def mark_as_ours(pack: Any) -> None:
-    """Selective checkpointing refuses a user's hooks around it, and looks past those marked so."""
-    pack._checkpoint_internal, pack._user_hooks, pack._ebbtide_own = True, None, True
+    vars(pack).update(torch_private.INTERNAL_HOOK_MARKS, _ebbtide_own=True)
 
 
 def let_transforms_pass(undo: ExitStack) -> None:
     """`torch.func.grad` switches hooks off, and refuses to if there are any. Ours may go."""
-    disable = _autograd._saved_tensors_hooks_disable
 
-    def _saved_tensors_hooks_disable(message: str, fail_if_non_empty: bool = True) -> None:
-        top = _autograd._top_saved_tensors_default_hooks(True)
-        disable(message, fail_if_non_empty and not (top and hasattr(top[0], "_ebbtide_own")))
+    def forbid(stock: Any, message: str, fail_if_non_empty: bool = True) -> None:
+        top = torch_private.top_saving_hooks(True)
+        stock(message, fail_if_non_empty and not (top and hasattr(top[0], "_ebbtide_own")))
 
-    name = _saved_tensors_hooks_disable.__name__
-    undo.enter_context(mock.patch.object(_autograd, name, _saved_tensors_hooks_disable))
+    undo.enter_context(replaced(*torch_private.FORBID_SAVING_HOOKS, forbid))
 
 
 @functools.cache
@@ -69,13 +63,13 @@ def note_unpacked(saved: SavedTensor, tensor: torch.Tensor) -> None:
         _asking.unpacked.append((saved, tensor))
 
 
-@_disable_dynamo
+@torch_private.disable_dynamo
 def _saved_tensors(context: Any) -> tuple[Any, ...]:
     unpacked: _Unpacked = []
     outer = _asking.unpacked
     try:
         _asking.unpacked = unpacked
-        tensors: tuple[Any, ...] = _FUNCTION.saved_tensors.__get__(context)
+        tensors: tuple[Any, ...] = torch_private.function_saved_tensors(context)
     finally:
         _asking.unpacked = outer
     if not unpacked:
@@ -88,16 +82,16 @@ def _saved_tensors(context: Any) -> tuple[Any, ...]:
         found.pop().as_saved(tensor) if (found := by_data.get(_data_of(tensor))) else tensor
         for tensor in tensors
     ]
-    if paging.tracker:  # what was unpacked is what keeps the bytes in memory
+    if paging.pager:  # what was unpacked is what keeps the bytes in memory
         replaced = (old for old, new in zip(tensors, given, strict=True) if old is not new)
-        paging.tracker.backward.keep_for_this_node(list(replaced))
+        paging.pager.backward.keep_for_this_node(list(replaced))
     return tuple(given)
 
 
 def _data_of(tensor: torch.Tensor | None) -> object:
-    with torch._C.DisableTorchFunction():
+    with torch_private.no_torch_function():
         if tensor is None or tensor.is_nested:
             return tensor is None
-        if not torch._C._has_storage(tensor):
+        if not torch_private.has_storage(tensor):
             return tensor.layout, tensor.shape
-        return storage_id(tensor), Layout.of(tensor)
+        return torch_private.storage_id(tensor), Layout.of(tensor)

@@ -3,16 +3,15 @@
 import torch
 
 from .._base.compiled import Graphs
-from .._base.errors import BudgetError, Error, StorageError
+from .._base.errors import BudgetError, StorageError
 from .._base.ranks import local
 from .._base.tensors import Activity, Role
-from .._pager.memory import Memory
+from .._pager.pager import Pager
 
 
 class StepWatcher:
-    def __init__(self, memory: Memory, graphs: Graphs) -> None:
-        self._memory, self._graphs = memory, graphs
-        self._late_error: Error | None = None
+    def __init__(self, pager: Pager, graphs: Graphs) -> None:
+        self._pager, self._memory, self._graphs = pager, pager.memory, graphs
         #: Until there is one, a step ends with its backward.
         self.has_optimizer = False
 
@@ -37,24 +36,15 @@ class StepWatcher:
                 self.adopt(optimizer)
             self.end_step()
         except StorageError as error:
-            self.raise_later(error)
+            self._pager.raise_later(error)
         except BudgetError as error:
             if not any(map(callable, (*args[1:], kwargs.get("closure")))):
                 raise
-            self.raise_later(error)  # a closure would make new gradients, and so a second step
-
-    def raise_later(self, error: Error) -> None:
-        """The step is taken. An error from it now would make the caller take it again."""
-        self._late_error = error.with_traceback(None)
+            self._pager.raise_later(error)  # a closure's new gradients would make a second step
 
     def end_step(self) -> None:
         with self._graphs.advising():
             self._memory.end_step()
-
-    def raise_late_error(self) -> None:
-        error, self._late_error = self._late_error, None
-        if error:
-            raise error
 
 
 def _pages_itself(optimizer: torch.optim.Optimizer) -> bool:

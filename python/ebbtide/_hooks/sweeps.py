@@ -1,72 +1,69 @@
 """Pages gradients for those parts of PyTorch that sweep over all of them, outside any module."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._base import torch_private
 from .._base.compiled import untraced
 from .._base.tensors import Activity
-
-if TYPE_CHECKING:
-    from .tracker import Tracker
-
-_aten = torch.ops.aten
-
-# Those of GradScaler and of torch.nn.utils.clip_grad_norm_. Each treats every tensor of its first
-# argument by itself.
-_LIST_OPERATORS = (
-    _aten._amp_foreach_non_finite_check_and_unscale_.default,
-    _aten._foreach_norm.Scalar,
-    _aten._foreach_mul_.Tensor,
-)
+from .._pager.pager import Pager
 
 
-def page_list_operators(tracker: "Tracker") -> Callable[[], None]:
-    """Have those operators take one tensor at a time, until the result is called."""
-    library = torch.library.Library("aten", "IMPL")
-    for operator in _LIST_OPERATORS:
-        kernel = untraced(functools.partial(_one_by_one, tracker, operator))
+def intercept(operators: Sequence[Any], kernel: Callable[..., Any], undo: ExitStack) -> None:
+    """Until `undo`, each calls `kernel` with itself, its real kernel, and its arguments."""
+
+    def enter(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(operator.redispatch, keys.remove(torch_private.BACKEND_SELECT))
+        return kernel(operator, run, *args, **kwargs)
+
+    library = torch.library.Library(operators[0].namespace, "IMPL")
+    undo.callback(torch_private.destroy_library, library)
+    for operator in operators:
+        entry = untraced(functools.partial(enter, operator))
         # The last stop before the real kernel, and one that these operators leave vacant.
-        library.impl(operator, kernel, "BackendSelect", with_keyset=True)
-    return library._destroy
+        library.impl(operator, entry, "BackendSelect", with_keyset=True)
+
+
+def page_list_operators(pager: Pager, undo: ExitStack) -> None:
+    """Have those of GradScaler and of clipping take one tensor at a time."""
+    intercept(torch_private.sweeping_operators(), functools.partial(_one_by_one, pager), undo)
 
 
 def _one_by_one(
-    tracker: "Tracker", operator: Any, keys: Any, tensors: list[Any], *args: Any, **kwargs: Any
+    pager: Pager, operator: Any, run: Any, tensors: list[Any], *args: Any, **kwargs: Any
 ) -> Any:
-    keys = keys.remove(torch._C.DispatchKey.BackendSelect)
-    if not any(map(tracker.memory.is_movable, tensors)):
-        return operator.redispatch(keys, tensors, *args, **kwargs)
-    writes = operator._schema.is_mutable
+    if not any(map(pager.memory.is_movable, tensors)):
+        return run(tensors, *args, **kwargs)
+    writes = torch_private.schema(operator).is_mutable
     results: list[torch.Tensor] = []
-    with tracker.apart(Activity.UPDATING):
+    with pager.apart(Activity.UPDATING):
         for tensor in tensors:
-            with tracker.holding([tensor], write=writes, key=id(operator)):
-                results += operator.redispatch(keys, [tensor], *args, **kwargs) or ()
+            with pager.holding([tensor], write=writes, key=id(operator)):
+                results += run([tensor], *args, **kwargs) or ()
     return None if writes else results
 
 
-class PagedOperators(TorchDispatchMode):
+class PagedOperators(torch_private.DispatchMode):
     """Holds the first argument of each operator that writes to it."""
 
-    def __init__(self, tracker: "Tracker") -> None:
-        TorchDispatchMode.__init__(self)
-        self._tracker = tracker
+    def __init__(self, pager: Pager) -> None:
+        torch_private.DispatchMode.__init__(self)
+        self._pager = pager
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if not (func._schema.is_mutable and self._tracker.memory.is_movable(args[0])):
+        if not (torch_private.schema(func).is_mutable and self._pager.memory.is_movable(args[0])):
             return func(*args, **(kwargs or {}))
-        with self._tracker.holding(args[:1], write=True, key=id(func)):
+        with self._pager.holding(args[:1], write=True, key=id(func)):
             return func(*args, **(kwargs or {}))
 
 
 @contextmanager
-def paged_operators(tracker: "Tracker") -> Iterator[None]:
-    with tracker.apart(Activity.UPDATING), PagedOperators(tracker):
+def paged_operators(pager: Pager) -> Iterator[None]:
+    with pager.apart(Activity.UPDATING), PagedOperators(pager):
         yield

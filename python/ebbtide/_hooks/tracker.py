@@ -6,10 +6,9 @@ would make PyTorch's own layers leave their fused paths, and so change the resul
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
@@ -17,29 +16,24 @@ from torch.nn.modules import module as module_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as optimizer_hooks
 
-from .._base import compiled
-from .._base.compiled import Graphs, anything_compiled, is_compiled, outside_graphs, untraced
+from .._base import compiled, torch_private
+from .._base.compiled import Graphs, is_compiled, outside_graphs, untraced
 from .._base.layers import Rule, Swap, own_tensors, runs_unknown_code
-from .._base.tensors import Activity, Layout, Role, is_movable, plain_type
-from .._device import second_order
-from .._device.tier import DeviceMemory
+from .._base.tensors import Activity, Layout, Role, is_weight, plain_type
 from .._pager import paging
 from .._pager.memory import Memory, Stored
-from .._pager.pending import Pending
+from .._pager.pager import Pager
 from . import autocast, saving_hooks
 from .communication import hold_for_collectives
-from .gradients import BackwardWatcher, in_backward
+from .gradients import BackwardWatcher
 from .parallel import is_fully_sharded
 from .saved import Originals, SavedTensor
 from .steps import StepWatcher
 from .sweeps import PagedOperators, page_list_operators
 
-_C: Any = torch._C
-_autograd: Any = torch._C._autograd
 _PLANNED_RULE = Rule()
 _OWN_TYPES = (torch.Tensor, nn.Parameter)
-# The key of the running `_Pass` in PyTorch's thread-local state. Unlike Python's, that state
-# goes along to autograd's thread, where a backward pass on a device ends.
+# The key of the running `_Pass` in PyTorch's thread-local state, for autograd's thread.
 _ENCLOSING = "ebbtide.pass"
 
 
@@ -74,28 +68,27 @@ class _ThreadState(threading.local):
 
 def _enclosing_pass() -> _Pass | None:
     """The forward from which this backward pass was called, on whichever thread."""
-    found = _C._get_obj_in_tls(_ENCLOSING)() if _C._is_key_in_tls(_ENCLOSING) else None
+    found = (
+        torch_private.get_from_tls(_ENCLOSING)() if torch_private.is_in_tls(_ENCLOSING) else None
+    )
     return found if found and found.calls else None
 
 
-class Tracker:
+class Tracker(Pager):
+    backward: BackwardWatcher
+
     def __init__(self, memory: Memory) -> None:
-        self.memory = memory
-        self.pending = Pending(memory)
-        self.backward = BackwardWatcher(
-            memory, self.pending, self._begin_backward, self._end_backward
-        )
+        super().__init__(memory)
+        self.backward = BackwardWatcher(self, self._begin_backward, self._end_backward)
         self.rules: weakref.WeakKeyDictionary[nn.Module, Rule] = weakref.WeakKeyDictionary()
         self.graphs = Graphs(self._enter, self._leave)
-        self.steps = StepWatcher(memory, self.graphs)
-        #: Passes are trial runs, which later steps will not repeat.
-        self.rehearsing = False
+        self.steps = StepWatcher(self, self.graphs)
         self._thread = _ThreadState()
         self._layers_run = 0
         self._recomputed: list[object] = []
         self._fully_sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self.saving_hooks = untraced(self._pack), untraced(self._unpack)
-        saving_hooks.mark_as_ours(self.saving_hooks[0])
+        self._saving_hooks = untraced(self._pack), untraced(self._unpack)
+        saving_hooks.mark_as_ours(self._saving_hooks[0])
         saving_hooks.give_functions_their_tensors()
         #: What `remove` undoes.
         self.hooks = ExitStack()
@@ -109,18 +102,14 @@ class Tracker:
             optimizer_hooks.register_optimizer_step_pre_hook(untraced(self.steps.before_step)),
             optimizer_hooks.register_optimizer_step_post_hook(untraced(self.steps.after_step)),
         ):
-            self.hooks.callback(handle.remove)
-        self.hooks.callback(page_list_operators(self))
+            self.hooks.enter_context(handle)
+        page_list_operators(self, self.hooks)
         saving_hooks.let_transforms_pass(self.hooks)
         compiled.let_export_pass_hooks(self.hooks)
-        if isinstance(memory, DeviceMemory):
-            from .._device.export import let_export_see_parameters  # which is slow to import
-
-            let_export_see_parameters(self, self.hooks)
         self.hooks.enter_context(
-            compiled.before_compiled_code(self._before_compiled_call, self._finish_changes)
+            compiled.before_compiled_code(self._before_compiled_call, self.finish_changes)
         )
-        self.hooks.callback(hold_for_collectives(self))
+        hold_for_collectives(self, self.hooks)
         self.hooks.callback(self.graphs.remove)
         self.hooks.callback(self.backward.remove)
 
@@ -129,48 +118,13 @@ class Tracker:
         self._recomputed.clear()
         self.hooks.close()
 
-    def hold(self, tensors: Sequence[object], *, write: bool = False, key: int = 0) -> object:
-        """Keeps tensors in memory, and up to date, for as long as the result lives."""
-        self.backward.notice()
-        self.pending.finish_for(tensors)
-        return self.memory.hold(list(filter(self.memory.is_movable, tensors)), key=key, write=write)
+    def is_in_pass(self) -> bool:
+        return self._thread.current is not None or torch_private.in_backward()
 
-    @contextmanager
-    def holding(self, tensors: Sequence[object], *, write: bool, key: int = 0) -> Iterator[None]:
-        # In a list, to let go even while a traceback keeps this frame alive.
-        holds = [self.hold(tensors, write=write, key=key)]
-        # Whoever asks may keep the address, and so counts as a holder.
-        holds += [t.untyped_storage() for t in filter(is_movable, tensors)]
-        try:
-            yield
-        finally:
-            holds.clear()
-
-    @contextmanager
-    def apart(self, activity: Activity) -> Iterator[None]:
-        """Between passes, makes a pass of some other work, so that its tensors stream."""
-        if self._thread.current is not None or in_backward():
-            yield
-            return
-        self.memory.begin(activity)
-        try:
-            yield
-        finally:
-            self.memory.begin(Activity.IDLE)
-
-    def may_defer(self) -> bool:
-        """Whether a change may wait behind guards, for which compiled code is compiled anew."""
-        return not compiled.is_inside_compiled_code()
-
-    def finish_updates(self) -> None:
-        """Make the pending updates now. Between steps they stream as a pass of their own."""
-        if self.pending.has_updates:
-            with self.apart(Activity.EVALUATING):
-                self.pending.finish_updates()
-
-    def _finish_changes(self) -> None:
-        self.finish_updates()
-        self.pending.finish_all()
+    def saving(self) -> AbstractContextManager[object]:
+        if not saving_hooks.may_push():
+            return nullcontext()
+        return torch.autograd.graph.saved_tensors_hooks(*self._saving_hooks)
 
     def _before_compiled_call(self) -> None:
         """Which tensors it takes is not known. Inside a module, they will be that module's."""
@@ -180,7 +134,7 @@ class Tracker:
         if current and current.calls:
             self.pending.finish_for(current.calls[-1].module.parameters())
         else:
-            self._finish_changes()
+            self.finish_changes()
 
     def _register(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         memory = self.memory
@@ -191,7 +145,7 @@ class Tracker:
 
     def _register_child(self, module: nn.Module, name: str, child: nn.Module | None) -> None:
         if self.pending and torch.compiler.is_exporting():  # it wraps the model before it traces
-            self._finish_changes()
+            self.finish_changes()
         if isinstance(module, DistributedDataParallel) and child is not None:
             # It is about to make its buckets, which another thread will write.
             self.memory.expect_unmovable(
@@ -215,9 +169,9 @@ class Tracker:
         self._layers_run += call.rule is not inherited and call.rule.is_layer
 
         current.originals.let_go()
-        if module._modules:
+        if torch_private.children(module):
             self._notice_wrapper(module)
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_torch_function():
             if is_compiled(module):
                 self.graphs.notice(module, self.rules)
                 self._hold_weights(call, [*module.parameters(), *module.buffers()])
@@ -230,7 +184,7 @@ class Tracker:
         if isinstance(module, DistributedDataParallel):
             # At the end of backward it copies its buckets into all the gradients.
             self.backward.ending_mode = PagedOperators(self)
-            if module.gradient_as_bucket_view and not module._has_rebuilt_buckets:
+            if module.gradient_as_bucket_view and not torch_private.ddp_has_rebuilt(module):
                 self.pending.finish_updates()  # or the old buckets would live beside the new
         elif is_fully_sharded(module) and module not in self._fully_sharded:
             self._fully_sharded.update(module.modules())
@@ -252,8 +206,8 @@ class Tracker:
             call.hold = self.memory.hold(movable, key=id(call.module), write=write)
 
     def _begin_pass(self, module: nn.Module) -> _Pass:
-        self.steps.raise_late_error()
-        if in_backward():
+        self.raise_late_error()
+        if torch_private.in_backward():
             activity = Activity.BACKWARD  # a checkpoint recomputes
             self.backward.notice()
             self._recomputed.clear()
@@ -261,14 +215,14 @@ class Tracker:
             trains = torch.is_grad_enabled() and not self.rehearsing
             activity = Activity.FORWARD if trains else Activity.EVALUATING
             self.memory.begin(activity, module in self.rules)
-            if anything_compiled():
+            if torch_private.anything_compiled():
                 self.graphs.hook(part for part in self.rules if part is not module)
         hooks_saving = saving_hooks.may_push()
         begun = self._thread.current = _Pass(activity, hooks_saving, Originals(self.memory))
-        if isinstance(self.memory, DeviceMemory):
-            _C._stash_obj_in_tls(_ENCLOSING, weakref.ref(begun))
+        if self.memory.has_backward_thread:
+            torch_private.put_in_tls(_ENCLOSING, weakref.ref(begun))
         if hooks_saving:
-            _autograd._push_saved_tensors_default_hooks(*self.saving_hooks)
+            torch_private.push_saving_hooks(*self._saving_hooks)
         return begun
 
     def _leave(self, module: nn.Module) -> None:
@@ -306,11 +260,11 @@ class Tracker:
         if current:
             current.calls.clear()
             current.originals.let_go(of_all=True)
-        top = current and _autograd._top_saved_tensors_default_hooks(True)
-        if current and current.hooks_saving and top and top[0] is self.saving_hooks[0]:
-            _autograd._pop_saved_tensors_default_hooks()
-        if _C._is_key_in_tls(_ENCLOSING) and hasattr(_C, "_remove_obj_from_tls"):
-            _C._remove_obj_from_tls(_ENCLOSING)  # or the thread would need the GIL as it ends
+        top = current and torch_private.top_saving_hooks(True)
+        if current and current.hooks_saving and top and top[0] is self._saving_hooks[0]:
+            torch_private.pop_saving_hooks()
+        if torch_private.is_in_tls(_ENCLOSING) and torch_private.remove_from_tls:
+            torch_private.remove_from_tls(_ENCLOSING)  # or the thread would need the GIL as it ends
         self._thread.current = None
 
     # Saved tensors
@@ -318,13 +272,13 @@ class Tracker:
     def _pack(self, tensor: torch.Tensor) -> SavedTensor:
         current = self._thread.current
         originals = current.originals if current else Originals(self.memory)
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_torch_function():
             originals.let_go()
             self.pending.finish_for((tensor,))
             saved = SavedTensor(tensor, self._store(tensor), originals)
         if not current:
             originals.let_go(of_all=True)
-            saved.is_second_order = in_backward()
+            saved.is_second_order = torch_private.in_backward()
         return saved
 
     def _store(self, tensor: torch.Tensor) -> Stored | None:
@@ -333,36 +287,36 @@ class Tracker:
         rule = call.rule if call else _PLANNED_RULE
         if plain_type(tensor) not in _OWN_TYPES or not self.memory.is_movable(tensor):
             return None
-        is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+        of_weight = is_weight(tensor)
         size_bytes = tensor.untyped_storage().nbytes()
-        if not is_weight and (rule.swap is Swap.NEVER or size_bytes < rule.smallest_bytes):
+        if not of_weight and (rule.swap is Swap.NEVER or size_bytes < rule.smallest_bytes):
             return None
-        if is_weight and call and self._is_gathered(call):
+        if of_weight and call and self._is_gathered(call):
             return None
-        if is_weight and not self.memory.declare(tensor, Role.PARAMETER, id(tensor)):
+        if of_weight and not self.memory.declare(tensor, Role.PARAMETER, id(tensor)):
             return None
         return self.memory.store(tensor, offload=rule.swap is Swap.ALWAYS, layer=self._layers_run)
 
     def _unpack(self, saved: SavedTensor) -> torch.Tensor:
-        if paging.tracker is self:
+        if paging.pager is self:
             self.backward.notice()
-        with torch._C.DisableTorchFunction():
+        with torch_private.no_torch_function():
             tensor = saved.unpack(self._fetch)
         self.pending.finish_for((tensor,))  # one that was saved as `.data` has no version to tell
         saving_hooks.note_unpacked(saved, tensor)
-        if paging.tracker is self and in_backward() and tensor.is_cuda:
+        if paging.pager is self and torch_private.in_backward() and tensor.is_cuda:
             self._follow_second_order(saved, tensor)
         return tensor
 
     def _follow_second_order(self, saved: SavedTensor, unpacked: torch.Tensor) -> None:
         """On a device, memory cannot leave while autograd keeps a tensor that it has not packed."""
         if saving_hooks.may_push():  # with create_graph. The engine pops them after this node.
-            _autograd._push_saved_tensors_default_hooks(*self.saving_hooks)
+            torch_private.push_saving_hooks(*self._saving_hooks)
         if saved.is_second_order:
-            second_order.page_gradient_of(unpacked, self.memory)
+            self.memory.page_gradient_of(unpacked)
 
     def _fetch(self, tensor: torch.Tensor) -> torch.Tensor:
-        stored = self._store(tensor) if paging.tracker is self else None
+        stored = self._store(tensor) if paging.pager is self else None
         return tensor if stored is None else Layout.of(tensor).on(stored.fetch())
 
     # Backward

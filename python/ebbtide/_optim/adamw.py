@@ -1,29 +1,28 @@
 """AdamW, with its state paged under a session."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 import torch
-from torch._compile import _disable_dynamo
+from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
+from .._base import torch_private
+from .._base.compiled import is_inside_compiled_code
 from .._base.errors import StorageError
+from .._base.patches import wrapped
 from .._base.ranks import is_dtensor, local, spread_like
 from .._base.tensors import DTYPE_CODES, Activity, Role
 from .._cpu.update import HostUpdater
-from .._device import DEVICE_UPDATER
+from .._device.update import DEVICE_UPDATER
 from .._pager import paging, recovery
 from .._pager.memory import STATE_ARRAYS, Update, UpdateOptions, Updater
 from . import dcp
 from .clipping import gradient_norm, scale
 from .sharding import Shards
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 _HOST_UPDATER = HostUpdater()
 
@@ -73,7 +72,7 @@ class AdamW(torch.optim.Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         overlap: bool = False,
-        shard_state: "bool | ProcessGroup" = False,
+        shard_state: bool | ProcessGroup = False,
     ) -> None:
         if shard_state is not False:
             if overlap:
@@ -100,6 +99,7 @@ class AdamW(torch.optim.Optimizer):
         }
         super().__init__(params, defaults)
         self._overlap = overlap
+        _note_returns(type(self))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
@@ -112,14 +112,18 @@ class AdamW(torch.optim.Optimizer):
         self.wait()
         return super().__getstate__() | {"_overlap": self._overlap, "_shards": self._shards}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _note_returns(type(self))
+
     def wait(self) -> None:
         """Finish a pending update now, as before reading a clock. No result depends on it."""
         recovery.finish_updates()
 
-    @_disable_dynamo
+    @torch_private.disable_dynamo
     @torch.no_grad()
     def clip_grad_norm_(
-        self, max_norm: float, *, process_group: "ProcessGroup | None" = None
+        self, max_norm: float, *, process_group: ProcessGroup | None = None
     ) -> torch.Tensor:
         """Scale the gradients so that their 2-norm is at most `max_norm`, and return what it was.
 
@@ -141,10 +145,10 @@ class AdamW(torch.optim.Optimizer):
         return norm
 
     def _clip(
-        self, gradients: list[torch.Tensor], max_norm: float, group: "ProcessGroup | None"
+        self, gradients: list[torch.Tensor], max_norm: float, group: ProcessGroup | None
     ) -> None:
-        if paging.tracker:
-            paging.tracker.pending.finish_for(gradients)
+        if paging.pager:
+            paging.pager.pending.finish_for(gradients)
         parameters = [p for members in self.param_groups for p in members["params"]]
         norm = gradient_norm(parameters, _updater_for, group)
 
@@ -158,7 +162,7 @@ class AdamW(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None: ...
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
-    @_disable_dynamo
+    @torch_private.disable_dynamo
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Update every parameter that has a gradient. If it raises, it can be called again: with
         the same gradients it then finishes that step, and takes no second one."""
@@ -170,51 +174,36 @@ class AdamW(torch.optim.Optimizer):
         work = list(self._with_gradients())
         gradients = [gradient for _, _, gradient in work]
         work = [item for item in work if self._owns(item[1])]
-        tracker = paging.tracker
+        pager = paging.pager
         try:
             if not (self._stepped and self._stepped.had(gradients)):
                 self._stepped = None
-                with tracker.pending.lock if tracker else nullcontext():
+                with pager.pending.lock if pager else nullcontext():
                     self._take_step(work, gradients)
         except StorageError as error:
-            if not (closure and tracker and self._stepped):
+            if not (closure and pager and self._stepped):
                 raise
-            tracker.steps.raise_later(error)  # the closure would make new gradients
+            pager.raise_later(error)  # the closure would make new gradients
         if self._shards and not self._exchanged:
-            with tracker.apart(Activity.UPDATING) if tracker else nullcontext():
+            with pager.apart(Activity.UPDATING) if pager else nullcontext():
                 self._shards.exchange([parameter for _, parameter, _ in work])
             self._exchanged = True
         return loss
 
-    def _patch_step_function(self) -> None:
-        """PyTorch wraps `step` in its hooks, which may raise too. This goes around those."""
-        super()._patch_step_function()
-        hooked = type(self).step
-
-        @functools.wraps(hooked)
-        def step(optimizer: AdamW, *args: Any, **kwargs: Any) -> Any:
-            loss = hooked(optimizer, *args, **kwargs)
-            optimizer._stepped = optimizer._norm = None
-            return loss
-
-        if not hasattr(hooked, "_notes_return"):
-            step._notes_return = True  # type: ignore[attr-defined]
-            type(self).step = step  # type: ignore[assignment,method-assign]
-
     @torch.no_grad()
     def _take_step(self, work: list[_Work], gradients: list[torch.Tensor]) -> None:
         """All that can fail comes first, and changes nothing. The rest is made whole."""
-        tracker = paging.tracker
+        pager = paging.pager
         snapshots = {id(group): _hyperparameters(group) for group in self.param_groups}
         states = [self._complete_state(p, amsgrad=group["amsgrad"]) for group, p, _ in work]
         tensors = [
             [local(parameter), local(gradient), *(array for array in state if array is not None)]
             for (_, parameter, gradient), state in zip(work, states, strict=True)
         ]
-        overlaps = tracker is not None and self._overlap and tracker.may_defer()
+        overlaps = pager is not None and self._overlap and not is_inside_compiled_code()
         waits = [
-            bool(tracker and overlaps and not is_dtensor(parameter))
-            and all(map(tracker.pending.may_wait, own))  # type: ignore[union-attr]
+            bool(pager and overlaps and not is_dtensor(parameter))
+            and all(map(pager.pending.may_wait, own))  # type: ignore[union-attr]
             for (_, parameter, _), own in zip(work, tensors, strict=True)
         ]
         counts: Counter[torch.Tensor] = Counter()  # a parameter may be listed twice
@@ -231,8 +220,8 @@ class AdamW(torch.optim.Optimizer):
             for parameter, count in counts.items():
                 self.state[parameter]["step"].fill_(count)
             for update, own, may_wait in zip(updates, tensors, waits, strict=True):
-                if update and tracker:
-                    tracker.pending.add_update(update, own, may_wait)
+                if update and pager:
+                    pager.pending.add_update(update, own, may_wait)
                 elif update:
                     update.run()
 
@@ -268,17 +257,17 @@ class AdamW(torch.optim.Optimizer):
             arrays.append(local(state[name]) if is_wanted else None)
         return arrays
 
-    @_disable_dynamo
+    @torch_private.disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As PyTorch's, but within the budget."""
-        tracker = paging.tracker
-        if set_to_none or tracker is None:
+        pager = paging.pager
+        if set_to_none or pager is None:
             super().zero_grad(set_to_none)
             return
         for gradient in self._gradients():
             if gradient.requires_grad:
                 gradient.detach_()
-            if not tracker.pending.zero(gradient):
+            if not pager.pending.zero(gradient):
                 paging.zero(local(gradient))
 
     def state_dict(self) -> dict[str, Any]:
@@ -334,6 +323,19 @@ class AdamW(torch.optim.Optimizer):
         if self._shards:
             self._shards.check_loaded(list(matched.values()))
         return matched
+
+
+def _note_returns(kind: type[AdamW]) -> None:
+    """PyTorch has just wrapped `step` in its hooks, which may raise too. This goes around those."""
+    if not hasattr(kind.step, "_ebbtide_notes_return"):
+        step = kind.step = wrapped(kind.step, _step_and_note)  # type: ignore[method-assign]
+        step._ebbtide_notes_return = True
+
+
+def _step_and_note(hooked: Any, optimizer: AdamW, *args: Any, **kwargs: Any) -> Any:
+    loss = hooked(optimizer, *args, **kwargs)
+    optimizer._stepped = optimizer._norm = None
+    return loss
 
 
 def _updater_for(parameter: torch.Tensor) -> Updater:
@@ -402,7 +404,7 @@ def _prepare(
     if part.numel() == 0:
         return None
     torch.autograd.graph.increment_version(parameter)
-    gradient, pending = local(gradient), paging.tracker.pending if paging.tracker else None
+    gradient, pending = local(gradient), paging.pager.pending if paging.pager else None
     if pending is not None:
         options = options._replace(gradient_scale=pending.factor_for_update(gradient, part))
     with nullcontext() if pending is None else pending.unseen(gradient):

@@ -2,22 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
+from torch.distributed import ProcessGroup
 
+from .._base.compiled import is_inside_compiled_code
 from .._base.ranks import local, split_groups, sum_over
 from .._pager import paging, recovery
 from .._pager.memory import Updater
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 def gradient_norm(
     parameters: Sequence[torch.Tensor],
     updater_for: Callable[[torch.Tensor], Updater],
-    group: "ProcessGroup | None",
+    group: ProcessGroup | None,
 ) -> float:
     """Over all shards. A rank takes part in each sum even if it has no gradient to add."""
     kinds: dict[tuple[ProcessGroup, ...], dict[Updater, list[torch.Tensor]]] = {}
@@ -42,19 +40,19 @@ def scale(
     """Multiply the gradients, all or none. In a session, one that nobody else holds only carries
     the factor until something looks at it, and the update takes it along in its own pass."""
     parts = [local(gradient) for gradient in gradients if factor != 1]
-    tracker = paging.tracker
-    defers = tracker is not None and tracker.may_defer()
+    pager = paging.pager
+    defers = pager is not None and not is_inside_compiled_code()
     # PyTorch multiplies a gradient once for each time that it is listed.
     defers = defers and len(set(map(id, parts))) == len(parts)
-    waits = [bool(tracker and defers and tracker.pending.may_wait(part)) for part in parts]
+    waits = [bool(pager and defers and pager.pending.may_wait(part)) for part in parts]
     scalings = [updater_for(part).scaling(part, factor) for part in parts]
 
     def commit() -> None:
         torch.autograd.graph.increment_version(gradients if parts else ())
         when_begun()
         for scaling, part, may_wait in zip(scalings, parts, waits, strict=True):
-            if tracker:
-                tracker.pending.add_scaling(scaling, part, may_wait)
+            if pager:
+                pager.pending.add_scaling(scaling, part, may_wait)
             else:
                 scaling.run()
 

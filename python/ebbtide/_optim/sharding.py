@@ -1,22 +1,19 @@
 """Optimizer state shared out among the ranks that hold copies of one model."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
+from torch.distributed import ProcessGroup
 
 from .._base.ranks import split_groups
 from .._pager import paging
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 class Shards:
     """Each parameter has one owner, which keeps its state, updates it and sends it to the rest."""
 
-    def __init__(self, group: "ProcessGroup | bool") -> None:
+    def __init__(self, group: ProcessGroup | bool) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise ValueError("shard_state needs torch.distributed.init_process_group() first")
         if group is not True and not isinstance(group, dist.ProcessGroup):

@@ -16,14 +16,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch._compile import _disable_dynamo
-from torch.utils._foreach_utils import _foreach_supported_types
-from torch.utils._pytree import tree_leaves
 
-from .._base import dispatch_keys
+from .._base import dispatch_keys, torch_private
 from .._base.tensors import plain_type
 
-_C: Any = torch._C
 _WITHHELD = (
     "Ebbtide has put off a change to this tensor, and this access goes around PyTorch's operators. "
     "Pass tensor.data instead of the tensor itself."
@@ -33,12 +29,12 @@ _NEW_PARAMETER = nn.Parameter.__new__.__code__
 # These methods and properties tell nothing of the elements, and give no way to them.
 _WITHOUT_ELEMENTS = frozenset(
     """
-    __len__ _base _is_zerotensor _version device dim dtype element_size grad grad_dtype grad_fn
+    __len__ device dim dtype element_size grad grad_dtype grad_fn
     is_conj is_contiguous is_cpu is_cuda is_floating_point is_inference is_leaf is_meta is_neg
     is_nested is_quantized is_sparse itemsize layout nbytes ndim numel requires_grad requires_grad_
     shape size storage_offset stride
     """.split()  # noqa: SIM905
-)
+).union(torch_private.METHODS_WITHOUT_ELEMENTS, torch_private.PROPERTIES_WITHOUT_ELEMENTS)
 
 
 class Keeper(Protocol):
@@ -61,7 +57,7 @@ def can_guard(tensor: torch.Tensor) -> bool:
         kind.__torch_function__ is nn.Parameter.__torch_function__
         and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     )
-    can_withhold = hasattr(_C, "_clear_storage_data_ptr_access_error_msg")
+    can_withhold = torch_private.allow_address is not None
     return is_passive and can_withhold and dispatch_keys.can_be_set()
 
 
@@ -89,9 +85,9 @@ def forget(tensor_id: int) -> None:
 def withhold_address(storage_id: int, withheld: bool) -> None:
     """This breaks an operator that another thread began before the guard was on."""
     if withheld:
-        _C._set_storage_data_ptr_access_error_msg(storage_id, _WITHHELD)
+        torch_private.forbid_address(storage_id, _WITHHELD)
     else:
-        _C._clear_storage_data_ptr_access_error_msg(storage_id)
+        torch_private.allow_address(storage_id)
 
 
 @functools.cache
@@ -110,24 +106,24 @@ def _guarded_class(kind: type) -> Any:
     }
     guarded: Any = type(kind)(kind.__name__, (kind,), members)
     if stands_for is torch.Tensor:  # or clipping would choose other kernels, which round otherwise
-        _foreach_supported_types.append(guarded)
+        torch_private.clipping_types.append(guarded)
     return guarded
 
 
-@_disable_dynamo
+@torch_private.disable_dynamo
 def _torch_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         name = getattr(func.__self__, "__name__", "")
     if name in _WITHOUT_ELEMENTS:
-        with _C.DisableTorchFunctionSubclass():
+        with torch_private.no_subclass_function():
             return func(*args, **(kwargs or {}))
     if name == "zero_" and (keeper := _keepers.get(id(args[0]))) and keeper.zero(args[0]):
         return args[0]
     return _reveal_and_call(func, args, kwargs or {})
 
 
-@_disable_dynamo
+@torch_private.disable_dynamo
 def _torch_dispatch(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     return _reveal_and_call(func, args, kwargs or {})
 
@@ -138,7 +134,7 @@ def _reveal_and_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _reveal_among(values: object) -> None:
-    for value in tree_leaves(values):
+    for value in torch_private.tree_leaves(values):
         if is_guarded(value) and (keeper := _keepers.get(id(value))):
             keeper.reveal(value)
         elif isinstance(value, list | tuple):  # a subclass, which PyTorch's parser looks into

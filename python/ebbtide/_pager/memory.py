@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import torch
 
-from .._base.tensors import Activity, Role
+from .._base.tensors import Activity, Layout, Role
 from .._trace.report import Report
 from .policy import Policy
 
@@ -17,11 +17,24 @@ class Stored(Protocol):
         """The storage, which stays in place for as long as it is used."""
 
 
+class Wandering(Protocol):
+    """Bytes that get another storage each time that they move, as they do on a device."""
+
+    storage: torch.UntypedStorage
+
+    def discard(self, offset_bytes: int, size_bytes: int) -> None:
+        """These are about to be overwritten, so nothing of theirs is read back from disk."""
+
+    def is_damaged(self) -> bool: ...
+
+
 class Memory(Protocol):
     """Where a model computes, in terms of tensors. A `key` is the same in every step."""
 
     #: Whether a write to a tensor that is held for reading is noticed, whoever makes it.
     notices_writes: bool
+    #: Whether autograd runs backward on a thread of its own.
+    has_backward_thread: bool
 
     def check_model(self, model: torch.nn.Module) -> None:
         """Raise Error if this model cannot be attached."""
@@ -39,6 +52,9 @@ class Memory(Protocol):
 
     def withhold_address(self, tensor: torch.Tensor, withheld: bool) -> None:
         """Have PyTorch raise when it is asked for the address of this sole holder's memory."""
+
+    def blank(self, layout: Layout, *, as_state: bool) -> torch.Tensor | None:
+        """Zeros on the CPU that take no memory until they are held, or None if they are too few."""
 
     def blank_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
         """Zeros like this dense gradient, which need not take memory yet."""
@@ -74,6 +90,9 @@ class Memory(Protocol):
 
     def gradient_ready(self, gradient: torch.Tensor, key: int) -> None:
         """Backward has accumulated this movable gradient."""
+
+    def page_gradient_of(self, unpacked: torch.Tensor) -> None:
+        """The running node, of a graph that a backward pass made, has unpacked this tensor."""
 
     def report(self) -> Report: ...
 

@@ -1,30 +1,30 @@
 """What Ebbtide's own layers and tools need of the open session. With none, all of it is free."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
 
 import torch
 
 from .._base.tensors import Layout, Role, contiguous_strides
-from .._cpu import memory
-
-if TYPE_CHECKING:
-    from .._hooks.tracker import Tracker
+from .memory import Wandering
+from .pager import Pager
 
 _SLICE_COUNT = 1 << 20
 
-#: The open session's hooks.
-tracker: "Tracker | None" = None
+#: By the id of their present storage. They outlive their session.
+wandering: weakref.WeakValueDictionary[int, Wandering] = weakref.WeakValueDictionary()
+#: The open session's.
+pager: Pager | None = None
 
 
 def is_open() -> bool:
-    return tracker is not None
+    return pager is not None
 
 
 def resident(*tensors: torch.Tensor, write: bool = False) -> AbstractContextManager[None]:
     """Hold in memory the bytes that these tensors span, which may be slices of larger ones."""
-    return tracker.holding(tensors, write=write) if tracker else nullcontext()
+    return pager.holding(tensors, write=write) if pager else nullcontext()
 
 
 def blank(
@@ -37,7 +37,7 @@ def blank(
     """Zeros that take no memory until they are held. `strides` must be dense."""
     shape = tuple(shape)
     layout = Layout(dtype, shape, strides or contiguous_strides(shape))
-    paged = memory.blank(layout, as_state=as_state) if is_open() else None
+    paged = pager.memory.blank(layout, as_state=as_state) if pager else None
     if paged is None:
         return torch.empty_strided(shape, layout.strides, dtype=dtype, device="cpu").zero_()
     return paged
@@ -57,5 +57,5 @@ def zero(tensor: torch.Tensor) -> None:
 
 def adopt(tensors: Iterable[object], role: Role) -> None:
     """Let these tensors be paged, wherever they are now."""
-    if tracker:
-        tracker.memory.adopt(tensors, role)
+    if pager:
+        pager.memory.adopt(tensors, role)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._base import threads
+from .._base import threads, torch_private
 from .._base.ranks import local
 from .._base.tensors import has_strides, is_dense
 from . import guard
@@ -122,7 +122,7 @@ class Pending:
             return
         try:
             self._withhold_address(gradient, False)
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_private.no_subclass_function():
                 yield
         finally:
             self._withhold_address(gradient, True)

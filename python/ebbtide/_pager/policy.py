@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from torch import nn
 
 from .._base.compiled import is_compiled
 from .._base.layers import Rule, Swap, find_layers, find_mlp, named_in
 from .._base.sizes import check_count, parse_size
-
-if TYPE_CHECKING:
-    from ..moe import MoELayer
 
 Size = int | float | str
 
@@ -155,7 +152,7 @@ class Placement:
 
     rules: dict[nn.Module, Rule]
     recomputed: list[nn.Module]
-    moe_levels: dict["MoELayer", int]
+    moe_levels: dict[Any, int]
 
 
 def place(policy: Policy, chunks: Sequence[nn.Module]) -> Placement:
@@ -200,11 +197,9 @@ def _check_recomputable(recomputed: list[nn.Module], chunks: Sequence[nn.Module]
 
 def _moe_levels(
     policy: Policy, chunks: Sequence[nn.Module], layers: list[nn.Module]
-) -> dict["MoELayer", int]:
+) -> dict[Any, int]:
     if policy.moe_memory_level is None and policy.moe_memory_layers is None:
         return {}
-    from ..moe import MoELayer
-
     if policy.moe_memory_layers:
         ranked = zip(layers, priorities(policy, len(layers)), strict=True)
         levels = {layer: int(priority < policy.moe_memory_layers) for layer, priority in ranked}
@@ -214,7 +209,7 @@ def _moe_levels(
         module: level
         for part, level in levels.items()
         for module in part.modules()
-        if isinstance(module, MoELayer)
+        if hasattr(type(module), "memory_level")
     }
     if not found:
         raise ValueError("this policy needs an ebbtide.moe.MoELayer in the model's layers")

@@ -10,21 +10,23 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _native
+from .._base import torch_private
 from .._base.errors import Error, StorageError
 from .._base.ranks import local
-from .._base.tensors import Activity, ByteRange, byte_range, is_dense, is_movable
-from .._device import direct
-from .._device.memory import Memory, memory_on
+from .._base.tensors import (
+    SMALLEST_BLOCK_BYTES,
+    Activity,
+    is_dense,
+    is_ordinary,
+)
 from . import paging
-
-if TYPE_CHECKING:
-    from .pending import Pending
+from .memory import Wandering
+from .pending import Pending
 
 _TO_THE_END = 2**64 - 1
 _HALF_UPDATED = "an update was left half done"
@@ -36,7 +38,7 @@ class _Unfinished(threading.local):
 
 
 _unfinished = _Unfinished()
-_Place = torch.UntypedStorage | Memory
+_Place = torch.UntypedStorage | Wandering
 _spoiled: weakref.WeakKeyDictionary[_Place, str] = weakref.WeakKeyDictionary()
 
 
@@ -54,18 +56,18 @@ def complete(change: Callable[[], None]) -> None:
 
 def change_tensors(commit: Callable[[], None], activity: Activity | None = None) -> None:
     """Run all of `commit`, which adds pending changes, and make those that may not wait."""
-    tracker = paging.tracker
-    if tracker is None:
+    pager = paging.pager
+    if pager is None:
         complete(commit)
         return
-    with tracker.pending.lock:
+    with pager.pending.lock:
         try:
             complete(commit)
             if activity is not None:
-                tracker.memory.begin(activity)
-            tracker.pending.finish_urgent()
+                pager.memory.begin(activity)
+            pager.pending.finish_urgent()
         except BaseException:
-            complete(tracker.pending.guard_urgent)
+            complete(pager.pending.guard_urgent)
             raise
 
 
@@ -73,15 +75,15 @@ def finish_updates() -> None:
     """Finish every update that has begun. A signal handler may call this in the middle of one."""
     for change in list(_unfinished.changes):
         complete(change)
-    if paging.tracker:
-        paging.tracker.finish_updates()
+    if paging.pager:
+        paging.pager.finish_updates()
 
 
 def finish_changes() -> None:
     """The updates, and the scalings that gradients still carry."""
     finish_updates()
-    if paging.tracker:
-        paging.tracker.pending.finish_all()
+    if paging.pager:
+        paging.pager.pending.finish_all()
 
 
 class UnreturnedCall:
@@ -98,7 +100,7 @@ class UnreturnedCall:
 
 
 def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else torch_private.version(tensor)
 
 
 def check_sound(values: Iterable[object]) -> None:
@@ -118,9 +120,9 @@ def finish_or_abandon_updates() -> None:
     try:
         finish_updates()
     except StorageError as error:
-        if not paging.tracker:
+        if not paging.pager:
             raise
-        _spoil(paging.tracker.pending.abandon(), f"{_HALF_UPDATED} ({error})")
+        _spoil(paging.pager.pending.abandon(), f"{_HALF_UPDATED} ({error})")
 
 
 @contextmanager
@@ -142,9 +144,7 @@ def overwriting(
     the gradients of an update that was abandoned."""
     targets = list(targets)
     with spoiling(targets, "a checkpoint was only partly loaded"):
-        for covered in _covered_ranges(targets):
-            _native.discard(covered)
-        direct.discard(map(local, targets))
+        _discard(map(local, targets))
         yield
     for parameter in parameters:
         if parameter.grad is not None and _is_lost(parameter.grad):
@@ -152,14 +152,14 @@ def overwriting(
 
 
 def _is_lost(gradient: torch.Tensor) -> bool:
-    with paging.tracker.pending.unseen(gradient) if paging.tracker else nullcontext():
-        is_lost = (_lasting(s) in _spoiled or _is_damaged(s) for s in _storages([gradient]))
-        return any(is_lost) or direct.is_damaged(local(gradient))
+    with paging.pager.pending.unseen(gradient) if paging.pager else nullcontext():
+        places = map(_lasting, _storages([gradient]))
+        return any(place in _spoiled or _is_damaged(place) for place in places)
 
 
-def close_and_catch_up(close: Callable[[], None], pending: "Pending") -> None:
+def close_and_catch_up(close: Callable[[], None], pending: Pending) -> None:
     """Close the runtime, and then make the updates that a full disk was holding up."""
-    moving = [(place, cause) for place, cause in _spoiled.items() if isinstance(place, Memory)]
+    moving = {p: cause for p, cause in _spoiled.items() if not isinstance(p, torch.UntypedStorage)}
     try:
         pending.release_all()
         close()
@@ -171,27 +171,28 @@ def close_and_catch_up(close: Callable[[], None], pending: "Pending") -> None:
             _spoil(damaged, "a tensor was damaged on disk")
         raise
     finally:
-        _spoiled.update((memory.storage, cause) for memory, cause in moving)
+        _spoiled.update((place.storage, cause) for place, cause in moving.items())
         complete(pending.finish_all)
 
 
 def _storages(values: Iterable[object]) -> list[torch.UntypedStorage]:
-    with torch._C.DisableTorchFunction():  # or a guard would ask for the pending update
+    with torch_private.no_torch_function():  # or a guard would ask for the pending update
         return [
             value.untyped_storage()
             for value in map(local, values)
-            if isinstance(value, torch.Tensor) and torch._C._has_storage(value)
+            if isinstance(value, torch.Tensor) and torch_private.has_storage(value)
         ]
 
 
 def _lasting(storage: torch.UntypedStorage) -> _Place:
-    """A tensor that is paged on a device gets another storage each time that it moves."""
-    return memory_on(storage) or storage
+    return paging.wandering.get(torch_private.implementation(storage)) or storage
 
 
-def _is_damaged(storage: torch.UntypedStorage) -> bool:
+def _is_damaged(place: _Place) -> bool:
+    if not isinstance(place, torch.UntypedStorage):
+        return place.is_damaged()
     try:
-        return _native.is_damaged(storage.data_ptr())
+        return _native.is_damaged(place.data_ptr())
     except RuntimeError:  # a wrapper's storage has no address
         return False
 
@@ -214,18 +215,28 @@ def _stepped_by(optimizer: torch.optim.Optimizer) -> Iterator[object]:
             yield from state.values() if isinstance(state, dict) else ()
 
 
-def _covered_ranges(tensors: Iterable[torch.Tensor]) -> list[ByteRange]:
-    """The bytes that these tensors fill without a gap, as when they are cut from one buffer."""
-    dense = sorted(
-        (*byte_range(tensor), tensor.untyped_storage().nbytes())
-        for tensor in tensors
-        if is_movable(tensor) and is_dense(tensor)
-    )
-    ranges: list[ByteRange] = []
-    for storage, start, size_bytes, storage_bytes in dense:
-        end = _TO_THE_END if start + size_bytes == storage_bytes else start + size_bytes
-        if ranges and ranges[-1][0] == storage and sum(ranges[-1][1:]) >= start:
-            _, start, earlier_bytes = ranges.pop()
-            end = max(end, start + earlier_bytes)
-        ranges.append((storage, start, end - start))
-    return ranges
+def _discard(tensors: Iterable[torch.Tensor]) -> None:
+    """Drop the bytes that these tensors fill, joined where they are cut from one buffer."""
+    spans: dict[torch.UntypedStorage, list[tuple[int, int]]] = {}
+    with torch_private.no_torch_function():
+        for tensor in filter(is_dense, filter(is_ordinary, tensors)):
+            start = int(tensor.storage_offset()) * tensor.itemsize
+            spans.setdefault(tensor.untyped_storage(), []).append((start, start + tensor.nbytes))
+    for storage, found in spans.items():
+        place = _lasting(storage)
+        for start, end in _joined(found):
+            if not isinstance(place, torch.UntypedStorage):
+                place.discard(start, end - start)
+            elif place.device.type == "cpu" and place.nbytes() >= SMALLEST_BLOCK_BYTES:
+                end = _TO_THE_END if end == place.nbytes() else end
+                _native.discard((place.data_ptr(), start, end - start))
+
+
+def _joined(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    joined: list[tuple[int, int]] = []
+    for start, end in sorted(spans):
+        if joined and joined[-1][1] >= start:
+            start, earlier_end = joined.pop()
+            end = max(end, earlier_end)
+        joined.append((start, end))
+    return joined

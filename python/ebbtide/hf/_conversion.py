@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+from .._base import torch_private
 from .._base.errors import Error
-from .._base.tensors import Layout, is_ordinary, storage_id
+from .._base.tensors import Layout, is_ordinary
 from .._checkpoint.stream import copy_in_slices
 from .._pager import paging
 
@@ -31,7 +30,7 @@ class _Step(NamedTuple):
     arguments: Any = ((), {})
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(torch_private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[_Step] = []
@@ -40,9 +39,9 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         if not isinstance(result, Tensor) or not result.is_meta:
             return result
-        if func.is_view or func is _aten._unsafe_view.default:
+        if func.is_view or torch_private.operator_name(func) == torch_private.UNSAFE_VIEW:
             return result
-        if func._schema.is_mutable:
+        if torch_private.schema(func).is_mutable:
             raise Error(f"this model's weights cannot be converted: that takes {func}")
         if func is _aten.clone.default:
             self.steps.append(_Step(result, args[0]))
@@ -81,7 +80,7 @@ class Conversion:
             #: Its tensors have no data.
             self.outline: dict[str, Any] = convert(dict(self._stand_ins))
         self._steps = recorder.steps
-        self._made = {storage_id(step.target) for step in self._steps}
+        self._made = {torch_private.storage_id(step.target) for step in self._steps}
 
     @property
     def changes_nothing(self) -> bool:
@@ -124,31 +123,33 @@ class Conversion:
     def _steps_behind(self, names: Iterable[str]) -> Iterator[_Step]:
         """Those that lead from the state to these converted tensors, from the last to the first."""
         values = [self.outline[name] for name in names]
-        reached = {storage_id(value) for value in values if isinstance(value, Tensor)}
+        reached = {torch_private.storage_id(value) for value in values if isinstance(value, Tensor)}
         for step in reversed(self._steps):
             source = step.arguments[0][0] if step.operator is _aten.index.Tensor else step.source
-            if source is not None and storage_id(step.target) in reached:
-                reached.add(storage_id(source))
+            if source is not None and torch_private.storage_id(step.target) in reached:
+                reached.add(torch_private.storage_id(source))
                 yield step
 
     def _stand_in(self, value: Any) -> Any:
         if not is_ordinary(value):
             return value
         empty = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-        self._real[storage_id(empty)] = value.detach()
+        self._real[torch_private.storage_id(empty)] = value.detach()
         return empty
 
     def _realize(self, values: Any) -> Any:
-        return tree_map_only(Tensor, self._real_view, values)
+        return torch_private.tree_map_only(Tensor, self._real_view, values)
 
     def _real_view(self, tensor: Tensor) -> Tensor:
         if not tensor.is_meta:
             return tensor
-        base = self._real.get(storage_id(tensor))
+        base = self._real.get(torch_private.storage_id(tensor))
         if base is None:
-            if storage_id(tensor) not in self._made:
+            if torch_private.storage_id(tensor) not in self._made:
                 raise Error("this model's weights cannot be converted: that takes unseen data")
             count = tensor.untyped_storage().nbytes() // tensor.itemsize
-            base = self._real[storage_id(tensor)] = paging.blank((count,), tensor.dtype)
+            base = self._real[torch_private.storage_id(tensor)] = paging.blank(
+                (count,), tensor.dtype
+            )
         _, shape, strides, offset = Layout.of(tensor)
         return base.as_strided(shape, strides, int(base.storage_offset()) + offset)

@@ -272,6 +272,6 @@ def _room_for_adapter(model: nn.Module) -> Iterator[None]:
     """PEFT saves and loads an adapter whole, so it is fetched, and room is left for its file."""
     trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
     with paging.resident(*(trained if _has_adapter(model) else ()), write=True):
-        if paging.tracker:
-            paging.tracker.memory.vacate()
+        if paging.pager:
+            paging.pager.memory.vacate()
         yield

@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from .._base import torch_private
 from ._handoff import Activation
 
 _PROBE_COUNT = 1 << 13
@@ -22,7 +23,7 @@ def repeatable(activation: Activation, width: int, like: Tensor) -> Activation:
             raise ValueError(
                 f"the activation {activation!r} is random, so backward could not run it again"
             )
-    return functools.partial(_on_a_copy, activation) if first._version else activation
+    return functools.partial(_on_a_copy, activation) if torch_private.version(first) else activation
 
 
 def _on_a_copy(activation: Activation, product: Tensor) -> Tensor:

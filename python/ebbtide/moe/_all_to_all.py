@@ -6,16 +6,14 @@ at a time, and never those of all.
 """
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ._handoff import Batch, Handoff
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 @dataclass
@@ -33,7 +31,7 @@ class _Transfer:
 class AllToAllHandoff(Handoff):
     """Every rank starts the same transfers in the same order, also those that carry no rows."""
 
-    group: "ProcessGroup"
+    group: ProcessGroup
     sent: list[list[int]]
     """The rows for each rank, by stage. A shared expert's stage has no entry."""
     received: list[list[int]]

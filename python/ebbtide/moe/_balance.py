@@ -1,17 +1,13 @@
 """What keeps the experts evenly loaded: two losses, and the update of the bias."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ._checks import check_matrix, check_shape
 from ._collectives import summed
 from ._routing import Routing
 from ._rules import SIGMOID, SIGMOID_EPSILON
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 def balance_loss(logits: Tensor, routing: Routing, *, coefficient: float = 1.0) -> Tensor:
@@ -43,7 +39,7 @@ def update_expert_bias(
     counts: Tensor,
     *,
     rate: float = 1e-3,
-    process_group: "ProcessGroup | None" = None,
+    process_group: ProcessGroup | None = None,
 ) -> None:
     """Raise the bias of the experts below the mean count by `rate`, and lower that of those above.
 

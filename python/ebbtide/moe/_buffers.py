@@ -6,6 +6,7 @@ import threading
 
 import torch
 
+from .._base import torch_private
 from .._pager import paging
 
 _SMALLEST_BYTES = 1 << 20
@@ -59,7 +60,9 @@ def _take(size_bytes: int) -> torch.UntypedStorage:
 
 def _holders(storages: list[torch.UntypedStorage], index: int) -> tuple[int, int]:
     """References from tensors, and from Python, where a storage has only one object."""
-    return torch._C._storage_Use_Count(storages[index]._cdata), sys.getrefcount(storages[index])
+    return torch_private.storage_use_count(
+        torch_private.implementation(storages[index])
+    ), sys.getrefcount(storages[index])
 
 
 _NO_HOLDERS = _holders([torch.UntypedStorage(0, device="cpu")], 0)

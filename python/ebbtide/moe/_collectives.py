@@ -1,14 +1,12 @@
 """Small exchanges between ranks."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup
 
 
 def check_group(name: str, group: object) -> None:
@@ -16,13 +14,13 @@ def check_group(name: str, group: object) -> None:
         raise TypeError(f"{name} must be a process group that holds this rank, not {group!r}")
 
 
-def gather(tensor: Tensor, group: "ProcessGroup") -> list[Tensor]:
+def gather(tensor: Tensor, group: ProcessGroup) -> list[Tensor]:
     parts = [torch.empty_like(tensor) for _ in range(group.size())]
     dist.all_gather(parts, tensor, group=group)
     return parts
 
 
-def summed(tensor: Tensor, group: "ProcessGroup | None") -> Tensor:
+def summed(tensor: Tensor, group: ProcessGroup | None) -> Tensor:
     check_group("process_group", group)
     if group is None:
         return tensor
@@ -31,7 +29,7 @@ def summed(tensor: Tensor, group: "ProcessGroup | None") -> Tensor:
     return total
 
 
-def gather_json(value: object, group: "ProcessGroup") -> list[Any]:
+def gather_json(value: object, group: ProcessGroup) -> list[Any]:
     """Unlike `all_gather_object`, this needs neither pickle nor NumPy."""
     has_cpu_backend = "cpu:" in dist.get_backend_config(group)
     device = "cpu" if has_cpu_backend else torch.accelerator.current_accelerator()

@@ -3,15 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
+from torch.distributed import ProcessGroup
 
 from .. import _native
+from .._base import torch_private
 from .._base.errors import Error
-from .._hooks.gradients import in_backward
 from . import _replicas
 from ._activation import repeatable
 from ._balance import balance_loss, update_expert_bias, z_loss
@@ -19,16 +19,13 @@ from ._checks import check_matrix
 from ._collectives import check_group, summed
 from ._experts import Experts
 from ._handoff import Activation
-from ._local_experts import LocalExperts, Seating
+from ._local_experts import LocalExperts
 from ._migration import migrate
-from ._placement import ExpertPlacer
+from ._placement import ExpertPlacer, Seating
 from ._routing import Routing, route_by
 from ._rules import make_rules
 from ._staged_mlp import StagedCall
 from ._tracker import LossTracker
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 class _AddLoss(torch.autograd.Function):
@@ -53,7 +50,7 @@ def _check_not_moved(experts: LocalExperts, seating: Seating, _: object) -> None
         raise Error("experts have migrated between this forward and its backward")
 
 
-class MoELayer(nn.Module):
+class MoELayer(torch_private.ModuleWithConversion):
     """A router, its experts and perhaps a shared expert. Maps [..., H] to [..., H].
 
     Args:
@@ -90,7 +87,7 @@ class MoELayer(nn.Module):
         z_loss_coefficient: float = 0.0,
         tracker: LossTracker | None = None,
         layer_index: int = 0,
-        expert_parallel_group: "ProcessGroup | None" = None,
+        expert_parallel_group: ProcessGroup | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         **routing_options: Any,
@@ -134,7 +131,7 @@ class MoELayer(nn.Module):
         self._memory_level = level
 
     # The routing decides the shapes, so a compiled model runs this layer between its graphs.
-    @_disable_dynamo
+    @torch_private.disable_dynamo
     def forward(self, hidden_states: Tensor) -> Tensor:
         tokens, seating = self._as_tokens(hidden_states), None
         if isinstance(self.experts, LocalExperts):
@@ -146,7 +143,9 @@ class MoELayer(nn.Module):
         routing = route_by(self._rules, logits, self.expert_bias, torch.float32)
         if self.training:
             routing = self._add_losses(logits, routing)
-            if not in_backward():  # where a checkpoint repeats a forward that has been counted
+            if (
+                not torch_private.in_backward()
+            ):  # where a checkpoint repeats a forward that has been counted
                 self._counts = routing.counts + self._take_own_counts().to(tokens.device)
         activation = self._repeatable_activation(tokens)
         call = StagedCall(
@@ -176,7 +175,7 @@ class MoELayer(nn.Module):
             self._probed = key, repeatable(self.activation, len(self.experts.weight2[0]), tokens)
         return self._probed[1]
 
-    def take_counts(self, *, process_group: "ProcessGroup | None" = None) -> Tensor:
+    def take_counts(self, *, process_group: ProcessGroup | None = None) -> Tensor:
         """The tokens routed to each expert in training since the last call, before any drop.
 
         They are summed over `process_group`, by default the `expert_parallel_group`.
@@ -190,7 +189,7 @@ class MoELayer(nn.Module):
         counts: Tensor | None = None,
         *,
         rate: float = 1e-3,
-        process_group: "ProcessGroup | None" = None,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         """Once per step, move the bias to even out `counts`, by default `take_counts()`. Either
         are summed over `process_group`. With neither, the counts are those of all ranks that DDP,
@@ -269,15 +268,14 @@ class MoELayer(nn.Module):
         return dataclasses.replace(routing, weights=_AddLoss.apply(routing.weights, total))
 
     def _track(self, name: str, loss: Tensor) -> Tensor:
-        if self.tracker is not None and not in_backward():
+        if self.tracker is not None and not torch_private.in_backward():
             self.tracker.add(name, loss, layer=self.layer_index)
         return loss
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _around_conversion(self, convert: Callable[[], object]) -> None:
         # The bias follows the layer's device but stays float32: half types round its updates away.
         bias = self.expert_bias
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        convert()
         converted = self.expert_bias
         if bias is not None and converted is not None and converted.dtype != bias.dtype:
             self.expert_bias = bias.to(converted.device)
-        return self

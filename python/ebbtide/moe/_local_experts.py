@@ -1,43 +1,20 @@
 """One rank's share of the experts of a layer."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.distributed import ProcessGroup
 
-from .._base import ranks
+from .._base import ranks, torch_private
 from .._base.errors import Error
 from . import _total_norm
 from ._experts import Experts
-from ._placement import ExpertPlacer
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from ._placement import ExpertPlacer, Seating
 
 
-@dataclass(frozen=True)
-class Seating:
-    """Which expert sits where. All ranks of the group have the same."""
-
-    group: "ProcessGroup"
-    experts: tuple[tuple[int, ...], ...]
-    """By rank, in the order of that rank's weights."""
-
-    @property
-    def own(self) -> tuple[int, ...]:
-        return self.experts[self.group.rank()]
-
-    def with_experts(self, experts: Iterable[Iterable[int]]) -> Self:
-        return dataclasses.replace(self, experts=tuple(map(tuple, experts)))
-
-    def __deepcopy__(self, _: object) -> Self:
-        return self  # it never changes, and a process group cannot be copied
-
-
-class LocalExperts(Experts):
+class LocalExperts(Experts, torch_private.ModuleWithConversion):
     """`weight1[s]` and `weight2[s]` are those of the expert `seating.own[s]`.
 
     Every rank draws the numbers of all experts and keeps its own. So with one seed the experts
@@ -50,7 +27,7 @@ class LocalExperts(Experts):
         hidden_size: int,
         ffn_hidden_size: int,
         *,
-        group: "ProcessGroup",
+        group: ProcessGroup,
         **options: Any,
     ) -> None:
         self.placer = ExpertPlacer(num_experts, group.size())
@@ -66,7 +43,7 @@ class LocalExperts(Experts):
     def check_usable(self) -> None:
         """Refuse the set-ups in which the experts would train wrongly."""
         self._mark_split()  # again, as loading with assign=True makes new parameters
-        self._check_wrapping(nn.parallel.DistributedDataParallel._get_active_ddp_module())
+        self._check_wrapping(torch_private.active_ddp())
 
     def check_within(self, model: nn.Module) -> None:
         """The same, before any forward, and with the whole model in view."""
@@ -78,7 +55,7 @@ class LocalExperts(Experts):
             self._check_same_ranks("FSDP", rank_count)
 
     def _check_wrapping(self, ddp: nn.parallel.DistributedDataParallel | None) -> None:
-        if getattr(self.weight1, "_is_fsdp_managed_module", False):
+        if getattr(self.weight1, torch_private.FSDP_MARK, False):
             raise Error(
                 "FSDP would mix the experts of different ranks: pass them to fully_shard as "
                 "ignored_params"
@@ -86,7 +63,7 @@ class LocalExperts(Experts):
         if ddp is None:
             return
         first = self.weight1[0]
-        if any(parameter is first for parameter in ddp._module_parameters):
+        if any(parameter is first for parameter in torch_private.ddp_parameters(ddp)):
             raise Error(
                 "DistributedDataParallel has overwritten this rank's experts with the first "
                 "rank's: call ebbtide.moe.exclude_experts_from_ddp(model) before wrapping it"
@@ -131,10 +108,9 @@ class LocalExperts(Experts):
         for parameter in self.parameters():
             ranks.mark_split(parameter, self.seating.group)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+    def _around_conversion(self, convert: Callable[[], object]) -> None:
+        convert()
         self._mark_split()
-        return self
 
 
 def exclude_experts_from_ddp(model: nn.Module) -> None:
@@ -142,8 +118,8 @@ def exclude_experts_from_ddp(model: nn.Module) -> None:
     ranks. Call it on the very module that you are about to wrap."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise ValueError("call exclude_experts_from_ddp before the model is wrapped")
-    names = list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    names = list(getattr(model, torch_private.DDP_IGNORED, ()))
     for prefix, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, LocalExperts):
             names += [name for name, _ in module.named_parameters(prefix)]
-    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+    torch_private.ignore_in_ddp(model, names)

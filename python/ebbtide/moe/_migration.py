@@ -8,18 +8,16 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from .._pager import paging, recovery
 from ._collectives import gather_json
 from ._local_experts import LocalExperts
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 _SLICE_BYTES = 2 << 20
 _WEIGHT, _GRADIENT, _STATE = "weight", "gradient", "state."
@@ -143,7 +141,7 @@ def _check_treated_alike(offers: list[list[dict[str, Any]]]) -> None:
 class _Link:
     """This rank's place in a ring."""
 
-    group: "ProcessGroup"
+    group: ProcessGroup
     source: int
     target: int
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
+from .._base import torch_private
 from . import _cpu, _portable
 from ._rules import Rules
 
@@ -30,7 +30,9 @@ def _define(schema: str, fake: Callable[..., Any], kernel: Callable[..., Any] | 
 
     _library.define(f"moe_{schema}", tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(
-        f"moe_{name}", _disable_dynamo(kernel or run_backend), "CompositeExplicitAutograd"
+        f"moe_{name}",
+        torch_private.disable_dynamo(kernel or run_backend),
+        "CompositeExplicitAutograd",
     )
     torch.library.register_fake(f"ebbtide::moe_{name}", fake, lib=_library)
     return getattr(torch.ops.ebbtide, f"moe_{name}").default

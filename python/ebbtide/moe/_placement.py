@@ -1,12 +1,34 @@
 """Which rank should hold which expert."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from .. import _native
 from ._checks import check_shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Seating:
+    """Which expert sits where. All ranks of the group have the same."""
+
+    group: ProcessGroup
+    experts: tuple[tuple[int, ...], ...]
+    """By rank, in the order of that rank's weights."""
+
+    @property
+    def own(self) -> tuple[int, ...]:
+        return self.experts[self.group.rank()]
+
+    def with_experts(self, experts: Iterable[Iterable[int]]) -> Self:
+        return dataclasses.replace(self, experts=tuple(map(tuple, experts)))
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # it never changes, and a process group cannot be copied
 
 
 def place_experts(loads: Tensor | Sequence[float], num_ranks: int) -> list[int]:

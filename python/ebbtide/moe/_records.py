@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from .._base.tensors import base_or_itself
 from .._pager import paging
 from ._checks import check_shape
 
@@ -92,7 +93,7 @@ class ExpertRecords:
             is_grouped = isinstance(group, Tensor)
             tensor = group if isinstance(group, Tensor) else group[expert]
             # Megatron stores grouped weights flat, so a group may be a view of the parameter.
-            owner = tensor if tensor.is_leaf or tensor._base is None else tensor._base
+            owner = tensor if tensor.is_leaf else base_or_itself(tensor)
             if owner.grad is not None:
                 gradient = owner.grad if owner is tensor else _same_view(owner, tensor)
                 gradients.append(gradient[expert] if is_grouped else gradient)

@@ -2,21 +2,17 @@
 
 import functools
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._base import ranks
+from .._base import ranks, torch_private
 from .._pager import paging
+from ._local_experts import LocalExperts
 
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
-    from ._local_experts import LocalExperts
-
-_DDP = nn.parallel.DistributedDataParallel
 _routers: "weakref.WeakKeyDictionary[LocalExperts, nn.Module]" = weakref.WeakKeyDictionary()
 _ddp_groups: "weakref.WeakKeyDictionary[nn.Module, ProcessGroup]" = weakref.WeakKeyDictionary()
 
@@ -24,8 +20,8 @@ _ddp_groups: "weakref.WeakKeyDictionary[nn.Module, ProcessGroup]" = weakref.Weak
 def fingerprint(router: nn.Module) -> int:
     """Of a trained weight that all ranks share, in forward. It differs once they drift apart."""
     weights = [weight for weight in router.parameters() if weight.requires_grad]
-    if not weights and (ddp := _DDP._get_active_ddp_module()):
-        weights = [weight for weight in ddp._module_parameters if weight.requires_grad]
+    if not weights and (ddp := torch_private.active_ddp()):
+        weights = [weight for weight in torch_private.ddp_parameters(ddp) if weight.requires_grad]
     if not weights or ranks.is_dtensor(weight := min(weights, key=torch.Tensor.numel)):
         return 0
     with paging.resident(weight):
@@ -34,11 +30,11 @@ def fingerprint(router: nn.Module) -> int:
 
 def note_ddp(router: nn.Module) -> None:
     """In forward, which is the only time that DDP shows itself."""
-    if ddp := _DDP._get_active_ddp_module():
+    if ddp := torch_private.active_ddp():
         _ddp_groups[router] = ddp.process_group
 
 
-def groups(router: nn.Module) -> list["ProcessGroup"]:
+def groups(router: nn.Module) -> list[ProcessGroup]:
     """Those over which DDP or FSDP2 keeps this router the same."""
     if router in _ddp_groups:
         return [_ddp_groups[router]]
@@ -46,7 +42,7 @@ def groups(router: nn.Module) -> list["ProcessGroup"]:
     return [] if weight is None else list(weight.device_mesh.get_all_groups())
 
 
-def check_mesh_at_steps(experts: "LocalExperts", router: nn.Module) -> None:
+def check_mesh_at_steps(experts: LocalExperts, router: nn.Module) -> None:
     """FSDP2's mesh is hidden in forward, and shows again before the optimizer's step."""
     _hook_optimizers()
     _routers[experts] = router

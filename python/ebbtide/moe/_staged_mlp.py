@@ -11,7 +11,7 @@ An expert's output y = a @ W2 is never kept. The router's gradient needs <g, y>,
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,12 +23,9 @@ from . import _buffers, _operators
 from ._all_to_all import AllToAllHandoff
 from ._collectives import gather
 from ._handoff import Activation, Batch, Handoff
+from ._placement import Seating
 from ._routing import Routing, lay_out
 from ._stages import forward_func
-
-if TYPE_CHECKING:
-    from ._local_experts import Seating
-
 
 _SETTINGS = (
     "gradient mode",
@@ -198,7 +195,7 @@ def _spans(sizes: Sequence[int]) -> list[slice]:
 
 
 def _agree(
-    seating: "Seating", routing: Routing, tokens: Tensor, experts_learn: bool, fingerprint: int
+    seating: Seating, routing: Routing, tokens: Tensor, experts_learn: bool, fingerprint: int
 ) -> tuple[Tensor, list[bool]]:
     """The rows by sender, stage and receiver; and whether any rank needs a gradient for its tokens,
     its routing weights and its experts. All take part in what one of them needs."""
@@ -230,7 +227,7 @@ class StagedCall:
         *,
         has_shared_expert: bool,
         keeps_product: bool,
-        seating: "Seating | None",
+        seating: Seating | None,
         experts_learn: bool,
         fingerprint: int,
     ) -> None:

@@ -6,24 +6,24 @@ Each rank would otherwise clip by another factor, and the weights that they shar
 import functools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from .._base import torch_private
 from .._base.errors import Error
 from ._collectives import gather_json
-
-if TYPE_CHECKING:
-    from ._local_experts import LocalExperts
+from ._experts import Experts
+from ._placement import Seating
 
 #: The number of a matrix within its expert, and that expert's seat on this rank.
 _Place = tuple[int, int]
 
-_covered: "weakref.WeakSet[LocalExperts]" = weakref.WeakSet()
+_covered: weakref.WeakSet[Experts] = weakref.WeakSet()
 
 
-def cover(experts: "LocalExperts") -> None:
+def cover(experts: Experts) -> None:
     _wrap_stock_function()
     _covered.add(experts)
 
@@ -32,9 +32,8 @@ def cover(experts: "LocalExperts") -> None:
 def _wrap_stock_function() -> None:
     # Programs have imported it under names of their own by now. So it stays the same object, and
     # what changes is the function that its no-grad wrapper calls.
-    outer: Any = torch.nn.utils.get_total_norm
-    (cell,) = (cell for cell in outer.__closure__ if cell.cell_contents is outer.__wrapped__)
-    cell.cell_contents = functools.partial(_total_norm, outer.__wrapped__)
+    cell = torch_private.total_norm_cell()
+    cell.cell_contents = functools.partial(_total_norm, cell.cell_contents)
 
 
 def _total_norm(
@@ -64,7 +63,7 @@ def _with_all_experts(tensors: list[Tensor], norm: Callable[[Tensor], Tensor]) -
         for tensor in (matrix, matrix.grad)
         if tensor is not None
     }
-    shares: dict[LocalExperts, dict[_Place, Tensor]] = {}
+    shares: dict[Experts, dict[_Place, Tensor]] = {}
     for experts, place, tensor in ((*places[id(t)], t) for t in tensors if id(t) in places):
         shares.setdefault(experts, {})[place] = tensor
     result = []
@@ -77,7 +76,7 @@ def _with_all_experts(tensors: list[Tensor], norm: Callable[[Tensor], Tensor]) -
 
 
 def _norms_of_all_ranks(
-    experts: "LocalExperts", share: dict[_Place, Tensor], norm: Callable[[Tensor], Tensor]
+    experts: Experts, share: dict[_Place, Tensor], norm: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, ...]:
     for number in {number for number, _ in share}:
         matrices = enumerate((experts.weight1, experts.weight2)[number])
@@ -86,8 +85,9 @@ def _norms_of_all_ranks(
                 "a norm over some of this rank's experts has no counterpart on the other ranks: "
                 "pass all of a layer's experts, or one tensor at a time"
             )
+    seating = cast(Seating, experts.seating)
     own = torch.stack([norm(tensor) for tensor in share.values()])
-    names = [(number, experts.seating.own[seat]) for number, seat in share]
-    parts = gather_json(list(zip(names, own.tolist(), strict=True)), experts.seating.group)
+    names = [(number, seating.own[seat]) for number, seat in share]
+    parts = gather_json(list(zip(names, own.tolist(), strict=True)), seating.group)
     entries = sorted(entry for part in parts for entry in part)
     return own.new_tensor([value for _, value in entries]).unbind()

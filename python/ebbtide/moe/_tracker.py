@@ -2,15 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ._collectives import check_group, gather_json
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 #: Each name's sum for each layer.
 Table = dict[str, list[float]]
@@ -31,8 +29,8 @@ class LossTracker:
         num_layers: int,
         *,
         noop_layers: Iterable[int] = (),
-        pipeline_group: "ProcessGroup | None" = None,
-        data_parallel_group: "ProcessGroup | None" = None,
+        pipeline_group: ProcessGroup | None = None,
+        data_parallel_group: ProcessGroup | None = None,
     ) -> None:
         check_group("pipeline_group", pipeline_group)
         check_group("data_parallel_group", data_parallel_group)
@@ -107,9 +105,7 @@ class LossTracker:
         return _reduce(table, self.pipeline_group, self.data_parallel_group)
 
 
-def _reduce(
-    table: Table, sum_over: "ProcessGroup | None", mean_over: "ProcessGroup | None"
-) -> Table:
+def _reduce(table: Table, sum_over: ProcessGroup | None, mean_over: ProcessGroup | None) -> Table:
     if sum_over is not None:
         table = _total(gather_json(table, sum_over))
     if mean_over is not None:

@@ -15,18 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.nn.modules import module as module_hooks
-from torch.utils import _pytree
 
+from ..._base import torch_private
 from ..._base.errors import Error
 from ..._base.layers import runs_unknown_code
 from ..._base.ranks import local
-from ..._base.tensors import is_dense, is_ordinary, storage_id
-from ..gradients import in_backward
+from ..._base.tensors import is_dense, is_ordinary, is_weight
 from .fingerprint import Fingerprint
 from .snapshot import Snapshot
-
-_autograd: Any = torch._C._autograd
 
 # Their hooks are written for PyTorch's checkpoints, and so may fire twice.
 _REPEATABLE_PACKAGES = ("torch", "transformers", "ebbtide")
@@ -57,7 +53,7 @@ class _Dropped:
         self.call: _Call | None = call
         self.kept: _Kept | None = None
         self.tensor: torch.Tensor | None = tensor
-        self.version = tensor._version
+        self.version = torch_private.version(tensor)
 
     def get(self) -> torch.Tensor:
         if self.kept is not None:
@@ -66,11 +62,11 @@ class _Dropped:
             self.call.run_again()
         tensor = self.tensor
         assert tensor is not None
-        if tensor._version != self.version:  # hooks switch autograd's own check off
+        if torch_private.version(tensor) != self.version:  # hooks switch autograd's own check off
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: a tensor of shape {list(tensor.shape)} is at version "
-                f"{tensor._version}; expected version {self.version} instead"
+                f"{torch_private.version(tensor)}; expected version {self.version} instead"
             )
         if self.call is not None and self.call.has_ended:
             self.tensor = None  # even if the graph is retained
@@ -103,8 +99,8 @@ class _Run:
     def note_kept(self, tensor: torch.Tensor) -> None:
         self.layouts.append(None)
         if is_ordinary(part := local(tensor)):
-            self.kept_storages.add(storage_id(part))
-            if part.is_cpu and _is_weight(part):  # a forward may write to its `.data`
+            self.kept_storages.add(torch_private.storage_id(part))
+            if part.is_cpu and is_weight(part):  # a forward may write to its `.data`
                 self.fingerprint.add(part, only_start=True)
 
     def note_made(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -118,7 +114,7 @@ class _Run:
     def finish(self, result: object, *, like: "_Run | None" = None) -> None:
         first = like or self
         compared = list(itertools.compress(self.made, first._comparable))
-        results = _pytree.tree_leaves(result) if first.needs_result else []
+        results = torch_private.tree_leaves(result) if first.needs_result else []
         for tensor in filter(is_ordinary, map(local, (*compared, *results))):
             self.fingerprint.add(tensor)
 
@@ -138,14 +134,9 @@ def call_recomputing(
 
 def _outer_hooks() -> _Outer | None:
     """None where nothing is saved, or where a second run would be of no use or impossible."""
-    if (
-        not torch.is_grad_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._get_tracing_state() is not None
-    ):
+    if not torch.is_grad_enabled() or torch_private.is_transforming():
         return None
-    hooks = _autograd._top_saved_tensors_default_hooks(False)
+    hooks = torch_private.top_saving_hooks(False)
     if hooks is None or _home(hooks[0]) in (__name__, "torch.utils.checkpoint"):
         return None
     return _Outer(*hooks)
@@ -166,7 +157,7 @@ class _Call:
     # The first run
 
     def run_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        leaves, self._structure = _pytree.tree_flatten((args, kwargs))
+        leaves, self._structure = torch_private.tree_flatten((args, kwargs))
         inputs = {id(leaf): leaf for leaf in leaves if _is_input(leaf)}
         others = [leaf for leaf in leaves if id(leaf) not in inputs]
         devices = {tensor.device for tensor in (*inputs.values(), *self._module.parameters())}
@@ -176,8 +167,10 @@ class _Call:
             self._check_alone(obstacle)
             return self._forward(*args, **kwargs)
 
-        versions = [tensor._version for tensor in inputs.values()]
-        old = self._snapshot.storages | {storage_id(local(each)) for each in inputs.values()}
+        versions = [torch_private.version(tensor) for tensor in inputs.values()]
+        old = self._snapshot.storages | {
+            torch_private.storage_id(local(each)) for each in inputs.values()
+        }
         self._first = _Run()
         # Code that is cut short would not put back what it has changed for the length of the call.
         self._may_stop_early = not any(map(runs_unknown_code, self._snapshot.modules))
@@ -186,7 +179,7 @@ class _Call:
 
         self._snapshot.settle()
         obstacle = self._snapshot.obstacle
-        if versions != [tensor._version for tensor in inputs.values()]:
+        if versions != [torch_private.version(tensor) for tensor in inputs.values()]:
             obstacle = "it changes its input in place"
         if obstacle:
             self._check_alone(obstacle)
@@ -199,7 +192,7 @@ class _Call:
     def _pack_first(self, old: set[int], tensor: torch.Tensor) -> object:
         """Weights, buffers and inputs exist anyway, so they are saved as with no policy."""
         part = local(tensor)
-        if not is_ordinary(part) or storage_id(part) in old or _is_weight(tensor):
+        if not is_ordinary(part) or torch_private.storage_id(part) in old or is_weight(tensor):
             self._first.note_kept(tensor)
             self._dropped.append(None)
             return self._outer.pack(tensor)
@@ -214,8 +207,12 @@ class _Call:
         if not all(is_ordinary(local(each)) and not each.is_inference() for each in inputs):
             return "an input is no ordinary tensor"
         inside = (each for each in self._snapshot.modules if each is not self._module)
-        tables = [t for each in inside for t in (each._forward_pre_hooks, each._forward_hooks)]
-        hooks = (hook for table in (*tables, *_global_hooks()) for hook in table.values())
+        tables = [t for each in inside for t in torch_private.forward_hooks(each)]
+        hooks = (
+            hook
+            for table in (*tables, *torch_private.GLOBAL_FORWARD_HOOKS)
+            for hook in table.values()
+        )
         return None if all(map(_may_fire_twice, hooks)) else "a forward hook would fire twice"
 
     def _check_alone(self, obstacle: str) -> None:
@@ -230,7 +227,7 @@ class _Call:
         kept = {}
         for key, tensor in inputs.items():
             # Code may change an input afterwards, as in `x += mlp(x)`, unless autograd saved it.
-            may_change = storage_id(local(tensor)) not in self._first.kept_storages
+            may_change = torch_private.storage_id(local(tensor)) not in self._first.kept_storages
             copies = may_change and is_dense(tensor) and not tensor.storage_offset()
             stored = tensor.detach().clone() if copies else tensor
             kept[key] = _Input(_Kept(self._outer, stored), tensor.requires_grad)
@@ -243,7 +240,7 @@ class _Call:
             dropped = reference()
             if dropped is None or dropped.tensor is None:
                 continue
-            if dropped.tensor._version != dropped.version:
+            if torch_private.version(dropped.tensor) != dropped.version:
                 dropped.call = None  # so that backward raises, as it does with no policy
                 continue
             if keep:
@@ -258,7 +255,7 @@ class _Call:
         inputs = {id(leaf): leaf for leaf in self._leaves if isinstance(leaf, _Input)}
         tensors = {key: each.get() for key, each in inputs.items()}
         leaves = [tensors.get(id(leaf), leaf) for leaf in self._leaves]
-        args, kwargs = _pytree.tree_unflatten(leaves, self._structure)
+        args, kwargs = torch_private.tree_unflatten(leaves, self._structure)
         second, result = _Run(), None
         hooks = self._hooks(functools.partial(self._pack_again, second), lambda each: each)
         complaint = (
@@ -284,10 +281,10 @@ class _Call:
         self._refill(made)
 
     def _refill(self, made: list[torch.Tensor]) -> None:
-        is_last = in_backward() and not _autograd._get_current_graph_task_keep_graph()
+        is_last = torch_private.in_backward() and not torch_private.keeps_graph()
         for reference, tensor in zip(filter(None, self._dropped), made, strict=True):
             if (dropped := reference()) and dropped.call is self:
-                dropped.tensor, dropped.version = tensor, tensor._version
+                dropped.tensor, dropped.version = tensor, torch_private.version(tensor)
                 dropped.call = None if is_last else self
         if is_last:  # a branch that backward never reaches would keep these alive
             del self._snapshot, self._leaves
@@ -309,7 +306,7 @@ class _Call:
             undo.enter_context(torch.enable_grad())
             for device_type, (dtype, enabled) in self._autocasts.items():
                 undo.enter_context(torch.autocast(device_type, dtype, enabled, cache_enabled=False))
-            for table in _global_hooks():
+            for table in torch_private.GLOBAL_FORWARD_HOOKS:
                 if late := [key for key, hook in table.items() if not _may_fire_twice(hook)]:
                     undo.callback(_set_hooks, table, dict(table))
                     _set_hooks(table, {key: table[key] for key in table if key not in late})
@@ -320,19 +317,11 @@ def _is_input(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
 
 
-def _is_weight(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
-
-
 def _autocasts(device_types: set[str]) -> dict[str, tuple[torch.dtype, bool]]:
     return {
         kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         for kind in filter(torch.amp.is_autocast_available, device_types)
     }
-
-
-def _global_hooks() -> tuple[dict[int, Any], ...]:
-    return module_hooks._global_forward_pre_hooks, module_hooks._global_forward_hooks
 
 
 def _set_hooks(table: dict[int, Any], hooks: dict[int, Any]) -> None:

@@ -4,9 +4,9 @@ import functools
 
 import torch
 
+from ..._base import torch_private
 from ..._base.errors import Error
 from ..._base.tensors import is_dense
-from ..gradients import in_backward
 
 # A prime, so that rows of a usual width do not line up, and moving one changes the sums.
 _SUM_COUNT = 1021
@@ -36,10 +36,10 @@ class Fingerprint:
         """Raises Error if they differ: on a device only once backward has queued all its work."""
         for device, sums in self._sums.items():
             check = functools.partial(_check, (sums == first._sums[device]).all(), complaint)
-            if _can_wait_for(device) or not in_backward():
+            if _can_wait_for(device) or not torch_private.in_backward():
                 check()
             else:
-                torch.autograd.Variable._execution_engine.queue_callback(check)
+                torch_private.after_backward(check)
 
 
 def _can_wait_for(device: torch.device) -> bool:

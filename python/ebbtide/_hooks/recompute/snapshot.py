@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._base import torch_private
 from ..._base.ranks import is_dtensor
-from ..._base.tensors import SMALLEST_BLOCK_BYTES, Layout, is_dense, is_ordinary, storage_id
+from ..._base.tensors import SMALLEST_BLOCK_BYTES, Layout, is_dense, is_ordinary
 from ..._pager import paging
 from ..parallel import is_fully_sharded
 
@@ -92,7 +93,7 @@ class _Elements:
             self._start = None
 
     def rewind(self, undo: ExitStack) -> None:
-        undo.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(self._tensor))
+        undo.enter_context(torch_private.keeping_version(self._tensor))
         undo.callback(self._bind, self._tensor.detach())
         self._bind(self._alias)
         # A device was not asked whether the first run wrote, so there the second one may.
@@ -124,7 +125,7 @@ def _bytes(dense: torch.Tensor) -> torch.Tensor:
 
 
 def _place(tensor: torch.Tensor) -> tuple[int, Layout]:
-    return storage_id(tensor), Layout.of(tensor)
+    return torch_private.storage_id(tensor), Layout.of(tensor)
 
 
 class Snapshot:
@@ -158,7 +159,10 @@ class Snapshot:
     def settle(self) -> None:
         """After the first run: finds out what that changed, and lets go of needless copies."""
         for tensor, version, storage in self._uncopied:
-            if (tensor._version, storage_id(tensor)) != (version, storage):
+            if (torch_private.version(tensor), torch_private.storage_id(tensor)) != (
+                version,
+                storage,
+            ):
                 self.obstacle = "it changes a weight or a large tensor in place"
         for elements in self._elements:
             elements.forget_if_constant()
@@ -203,21 +207,25 @@ class Snapshot:
         self.modules.append(module)
         self.communicates |= isinstance(module, nn.SyncBatchNorm)
         self._parts.append(_Contents(vars(module)))
-        self.communicates |= any(map(is_dtensor, module._parameters.values()))
+        self.communicates |= any(map(is_dtensor, torch_private.parameters(module).values()))
         if is_fully_sharded(module):
             self._fully_sharded.update(module.modules())
         if module not in self._fully_sharded:
             return vars(module).values()
         # FSDP exchanges shards for whole weights by itself, and keeps track of which are in place.
         self.communicates = True
-        return [value for value in vars(module).values() if value is not module._parameters]
+        return [
+            value
+            for value in vars(module).values()
+            if value is not torch_private.parameters(module)
+        ]
 
     def _record_tensor(self, tensor: torch.Tensor) -> None:
         if nn.parameter.is_lazy(tensor):
             self.obstacle = "its weights are not made yet"
         if not is_ordinary(tensor) or tensor.is_inference():
             return
-        self.storages.add(storage_id(tensor))
+        self.storages.add(torch_private.storage_id(tensor))
         is_weight, is_small = isinstance(tensor, nn.Parameter), tensor.nbytes < SMALLEST_BLOCK_BYTES
         if is_weight:
             self._parts.append(_Setting(lambda: tensor.requires_grad, tensor.requires_grad_))
@@ -225,7 +233,9 @@ class Snapshot:
         if may_copy:
             self._elements.append(_Elements(tensor))
         if not may_copy or not (is_small or tensor.is_cpu):
-            self._uncopied.append((tensor, tensor._version, storage_id(tensor)))
+            self._uncopied.append(
+                (tensor, torch_private.version(tensor), torch_private.storage_id(tensor))
+            )
 
     def _record_object(self, value: object) -> Iterable[object]:
         kind = type(value)
