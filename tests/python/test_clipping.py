@@ -114,3 +114,12 @@ def test_gradients_on_disk_are_not_read_to_be_clipped_and_go_when_they_are_dropp
         assert model.layers[-1].mlp.up.weight.grad.norm() < 1e-3
         model.zero_grad()
         assert session.report().gradients.disk_bytes == 0
+
+
+def test_zero_grad_takes_a_leaf_that_is_a_view_and_requires_a_gradient():
+    weight, buffer = nn.Parameter(torch.ones(4)), torch.ones(8)
+    weight.grad = buffer[:4].requires_grad_()
+    with ebbtide.Session("64GiB"):
+        ebbtide.AdamW([weight]).zero_grad(set_to_none=False)
+    assert not weight.grad.requires_grad
+    assert buffer.tolist() == [0] * 4 + [1] * 4

@@ -265,8 +265,10 @@ class AdamW(torch.optim.Optimizer):
             super().zero_grad(set_to_none)
             return
         for gradient in self._gradients():
-            if gradient.requires_grad:
+            if gradient.grad_fn is not None:
                 gradient.detach_()
+            elif gradient.requires_grad:
+                gradient.requires_grad_(False)
             if not pager.pending.zero(gradient):
                 paging.zero(local(gradient))
 
