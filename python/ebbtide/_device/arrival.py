@@ -32,13 +32,9 @@ class _Conversion:
     def page(self, tensor: torch.Tensor | None) -> None:
         if isinstance(tensor, nn.Parameter) and tensor.is_cuda and self._memory.is_movable(tensor):
             self._memory.declare(tensor, Role.PARAMETER, id(tensor))
-            gradient = tensor.grad
-            if (
-                gradient is not None
-                and gradient.is_cuda
-                and torch_private.view_base(gradient) is None
-            ):
-                self._memory.declare(gradient, Role.GRADIENT, id(tensor))
+            grad = tensor.grad
+            if grad is not None and grad.is_cuda and torch_private.view_base(grad) is None:
+                self._memory.declare(grad, Role.GRADIENT, id(tensor))
 
 
 def paging_converted_modules(memory: Memory) -> AbstractContextManager[object]:

@@ -4,7 +4,7 @@ import ebbtide
 import pytest
 import torch
 from checkpoint_helpers import is_same
-from ebbtide._device.tier import DeviceTier
+from ebbtide._device.tier import DeviceMemory
 from fault_helpers import EVERYTHING
 from gpu_training import open_session
 from test_stock_code import AROUND, LAYERS, WIDTH, Layer, differentiate, plainly
@@ -27,7 +27,7 @@ def _emptying(monkeypatch):
         return call
 
     for name in ("begin", "end_step", "vacate"):
-        monkeypatch.setattr(DeviceTier, name, then_emptying(getattr(DeviceTier, name)))
+        monkeypatch.setattr(DeviceMemory, name, then_emptying(getattr(DeviceMemory, name)))
 
 
 def run(compute, work, session=None):
