@@ -2,10 +2,7 @@
 #include "moe/kernels.h"
 
 #if defined(__x86_64__)
-#include <immintrin.h>
-
 #define LANES 16
-#define TARGET EBB_TARGET_AVX512
 #include "moe/lanes_route.h"
 #include "moe/lanes_rows.h"
 
@@ -32,36 +29,12 @@ INLINE floats zip_high(floats a, floats b) {
     return _mm512_permutex2var_ps(a, (__m512i)(LOW_PAIRS + LANES / 2), b);
 }
 
-INLINE floats load_f16(const void *from) {
-    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+INLINE void stream_floats(void *to, floats values) {
+    _mm512_stream_ps(to, values);
 }
 
-INLINE words load_halves(const void *from) {
-    return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
-}
-
-INLINE void store_f32(void *to, floats values, bool stream) {
-    if (stream) {
-        _mm512_stream_ps(to, values);
-    } else {
-        _mm512_storeu_ps(to, values);
-    }
-}
-
-INLINE void store_packed(void *to, __m256i halves, bool stream) {
-    if (stream) {
-        _mm256_stream_si256(to, halves);
-    } else {
-        _mm256_storeu_si256(to, halves);
-    }
-}
-
-INLINE void store_f16(void *to, floats values, bool stream) {
-    store_packed(to, _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT), stream);
-}
-
-INLINE void store_halves(void *to, words values, bool stream) {
-    store_packed(to, _mm512_cvtepi32_epi16((__m512i)values), stream);
+INLINE void stream_halves(void *to, halves values) {
+    _mm256_stream_si256(to, values);
 }
 
 static void fence(void) {

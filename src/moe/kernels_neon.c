@@ -2,10 +2,7 @@
 #include "moe/kernels.h"
 
 #if defined(__aarch64__)
-#include <arm_neon.h>
-
 #define LANES 4
-#define TARGET
 #include "moe/lanes_route.h"
 #include "moe/lanes_rows.h"
 
@@ -29,27 +26,12 @@ INLINE floats zip_high(floats a, floats b) {
     return vzip2q_f32(a, b);
 }
 
-INLINE floats load_f16(const void *from) {
-    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
-}
-
-INLINE words load_halves(const void *from) {
-    return vmovl_u16(vld1_u16(from));
-}
-
-INLINE void store_f32(void *to, floats values, bool stream) {
-    (void)stream;
+INLINE void stream_floats(void *to, floats values) {
     memcpy(to, &values, sizeof values);
 }
 
-INLINE void store_f16(void *to, floats values, bool stream) {
-    (void)stream;
-    vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values)));
-}
-
-INLINE void store_halves(void *to, words values, bool stream) {
-    (void)stream;
-    vst1_u16(to, vmovn_u32(values));
+INLINE void stream_halves(void *to, halves values) {
+    memcpy(to, &values, sizeof values);
 }
 
 static void fence(void) {

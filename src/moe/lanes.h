@@ -1,18 +1,13 @@
-/* Vectors of LANES numbers, in the compiler's vector extension.
+/* The arithmetic of routing, on vectors.
  *
- * The file of an instruction set defines LANES and TARGET, includes this header, and defines the
- * few functions declared here. lanes_route.h and lanes_rows.h then give it its kernels. */
+ * The file of an instruction set defines LANES, includes this header, and defines the few functions
+ * declared here. lanes_route.h and lanes_rows.h then give it its kernels. */
 #ifndef EBB_MOE_LANES_H
 #define EBB_MOE_LANES_H
 
+#include "base/lanes.h"
 #include "moe/arithmetic.h"
 #include "moe/kernels.h"
-
-typedef float floats __attribute__((vector_size(4 * LANES), may_alias));
-typedef int32_t ints __attribute__((vector_size(4 * LANES), may_alias));
-typedef uint32_t words __attribute__((vector_size(4 * LANES), may_alias));
-
-#define INLINE TARGET static inline __attribute__((always_inline))
 
 /* a > b ? yes : no */
 INLINE ints where_greater(ints a, ints b, ints yes, ints no);
@@ -22,12 +17,9 @@ INLINE floats smaller(floats a, floats b);
 /* a0 b0 a1 b1 ..., from the low halves or from the high halves. */
 INLINE floats zip_low(floats a, floats b);
 INLINE floats zip_high(floats a, floats b);
-INLINE floats load_f16(const void *from);
-INLINE words load_halves(const void *from);
-/* To stream, `to` must be aligned to what is stored. */
-INLINE void store_f32(void *to, floats values, bool stream);
-INLINE void store_f16(void *to, floats values, bool stream);
-INLINE void store_halves(void *to, words values, bool stream);
+/* Store past the caches. `to` is aligned to what is stored. */
+INLINE void stream_floats(void *to, floats values);
+INLINE void stream_halves(void *to, halves values);
 
 INLINE floats splat(float value) {
     return value - (floats){0};
@@ -41,27 +33,22 @@ INLINE ints where_nan(floats values, ints yes, ints no) {
     return where_greater((ints)values & INT32_MAX, (ints)splat(INFINITY), yes, no);
 }
 
-INLINE floats load(const void *array, ebb_dtype dtype, size_t index) {
-    const char *from = (const char *)array + index * ebb_dtype_bytes(dtype);
-    if (dtype == EBB_F32) {
-        floats values;
-        memcpy(&values, from, sizeof values);
-        return values;
-    }
-    return dtype == EBB_BF16 ? (floats)(load_halves(from) << 16) : load_f16(from);
+INLINE halves to_bf16(floats values) {
+    ints quiet = (ints)values | 0x400000;
+    return narrow((words)where_nan(values, quiet, (ints)round_to_bf16(values)) >> 16);
 }
 
 INLINE void store(void *array, ebb_dtype dtype, size_t index, floats values, bool stream) {
     char *to = (char *)array + index * ebb_dtype_bytes(dtype);
-    if (dtype == EBB_F32) {
-        store_f32(to, values, stream);
-    } else if (dtype == EBB_F16) {
-        store_f16(to, values, stream);
+    halves narrowed = dtype == EBB_F16 ? to_f16(values) : to_bf16(values);
+    if (dtype == EBB_F32 && stream) {
+        stream_floats(to, values);
+    } else if (dtype == EBB_F32) {
+        memcpy(to, &values, sizeof values);
+    } else if (stream) {
+        stream_halves(to, narrowed);
     } else {
-        words bits = (words)values;
-        words rounded = bits + 0x7fff + (bits >> 16 & 1);
-        words halves = (words)where_nan(values, (ints)(bits | 0x400000), (ints)rounded) >> 16;
-        store_halves(to, halves, stream);
+        memcpy(to, &narrowed, sizeof narrowed);
     }
 }
 
@@ -103,11 +90,5 @@ INLINE void transpose(floats square[LANES]) {
         }
     }
 }
-
-/* Calls function(dtype, ...) with a constant type, so that its loops do not test it. */
-#define WITH_CONSTANT_DTYPE(function, dtype, ...)            \
-    ((dtype) == EBB_F32    ? function(EBB_F32, __VA_ARGS__)  \
-     : (dtype) == EBB_BF16 ? function(EBB_BF16, __VA_ARGS__) \
-                           : function(EBB_F16, __VA_ARGS__))
 
 #endif

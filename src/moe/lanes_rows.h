@@ -21,7 +21,7 @@ TARGET static void copy(void *to, const void *from, size_t size_bytes, bool stre
     size_t done = 0;
     if (stream && is_aligned(to)) {
         for (; done + sizeof(floats) <= size_bytes; done += sizeof(floats)) {
-            store_f32((char *)to + done, load((const char *)from + done, EBB_F32, 0), true);
+            stream_floats((char *)to + done, load((const char *)from + done, EBB_F32, 0));
         }
     }
     memcpy((char *)to + done, (const char *)from + done, size_bytes - done);

@@ -1,60 +1,39 @@
 /* The loops that the vector variants share. A variant defines the following, then includes this:
  *
- *   TARGET, WIDTH           the attribute for its functions, and the floats in a vector
- *   UPDATE_AHEAD            how many elements ahead the update prefetches
- *   floats, words, doubles  vectors of one size, of float, uint32_t and double
+ *   UPDATE_AHEAD  how many elements ahead the update prefetches
+ *   doubles       a vector as large as `floats`
  *   square_root(floats), any_set(words)
- *   load_halves(pointer), store_halves(pointer, words)     16-bit elements, one in each word
- *   load_f16(pointer), store_f16(pointer, floats), round_to_f16(floats)
  *   add_square(floats, doubles[2])     widens first, so the square is exact and may be fused */
 #ifndef EBB_OPTIM_KERNELS_VECTOR_H
 #define EBB_OPTIM_KERNELS_VECTOR_H
 
-#include <string.h>
-
-#include "base/numbers.h"
+#include "base/lanes.h"
 #include "optim/kernels.h"
 
 #define SUM_AHEAD 1024
 
-/* Inlining gives each combination of types a loop of its own. */
-#define INLINE TARGET static inline __attribute__((always_inline))
-
 /* The processor's own prefetcher starts anew at every page. Asking past the end is harmless. */
-INLINE void prefetch(const void *array, ebb_dtype dtype, size_t i) {
-    __builtin_prefetch((const void *)((uintptr_t)array + i * ebb_dtype_bytes(dtype)));
-}
-
 INLINE floats load_and_prefetch(const void *array, ebb_dtype dtype, size_t i, size_t ahead) {
-    prefetch(array, dtype, i + ahead);
-    if (dtype == EBB_BF16) {
-        return (floats)(load_halves((const uint16_t *)array + i) << 16);
-    }
-    if (dtype == EBB_F16) {
-        return load_f16((const uint16_t *)array + i);
-    }
-    floats values;
-    memcpy(&values, (const float *)array + i, sizeof values);
-    return values;
+    __builtin_prefetch((const void *)((uintptr_t)array + (i + ahead) * ebb_dtype_bytes(dtype)));
+    return load(array, dtype, i);
 }
 
-INLINE floats load(const void *array, ebb_dtype dtype, size_t i) {
+INLINE floats load_next(const void *array, ebb_dtype dtype, size_t i) {
     return load_and_prefetch(array, dtype, i, UPDATE_AHEAD);
 }
 
-/* Leaves the result in the high half of each word. The only NaN that it keeps is one_nan()'s. */
-INLINE words round_to_bf16(floats values) {
-    words bits = (words)values;
-    return (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+/* The only NaN that these two keep is one_nan()'s. */
+INLINE floats rounded_to(ebb_dtype dtype, floats values) {
+    return dtype == EBB_BF16 ? (floats)(round_to_bf16(values) & 0xffff0000)
+                             : from_f16(to_f16(values));
 }
 
 INLINE void store(void *array, ebb_dtype dtype, size_t i, floats values) {
-    if (dtype == EBB_BF16) {
-        store_halves((uint16_t *)array + i, round_to_bf16(values) >> 16);
-    } else if (dtype == EBB_F16) {
-        store_f16((uint16_t *)array + i, values);
-    } else {
+    if (dtype == EBB_F32) {
         memcpy((float *)array + i, &values, sizeof values);
+    } else {
+        halves narrowed = dtype == EBB_F16 ? to_f16(values) : narrow(round_to_bf16(values) >> 16);
+        memcpy((uint16_t *)array + i, &narrowed, sizeof narrowed);
     }
 }
 
@@ -70,17 +49,13 @@ INLINE floats one_nan(floats values) {
     return choose(is_nan(values), (floats)((words){0} + EBB_NAN_BITS), values);
 }
 
-INLINE floats rounded_to(ebb_dtype dtype, floats values) {
-    return dtype == EBB_BF16 ? (floats)round_to_bf16(one_nan(values)) : round_to_f16(values);
-}
-
 INLINE floats load_weight(const ebb_adamw_arrays *arrays, ebb_dtype dtype, size_t i) {
-    floats parameter = load(arrays->parameter, dtype, i);
+    floats parameter = load_next(arrays->parameter, dtype, i);
     if (dtype == EBB_F32) {
         return parameter;
     }
-    floats master = load(arrays->master, EBB_F32, i);
-    words rounded = dtype == EBB_BF16 ? round_to_bf16(master) : (words)round_to_f16(master);
+    floats master = load_next(arrays->master, EBB_F32, i);
+    words rounded = (words)rounded_to(dtype, master);
     return choose((words)(rounded == (words)parameter) & ~is_nan(master), master, parameter);
 }
 
@@ -89,18 +64,18 @@ INLINE void update_as(ebb_dtype dtype, ebb_dtype gradient_dtype, const ebb_adamw
     /* Copies, which the compiler knows that no store changes. */
     const ebb_adamw_factors f = *factors;
     const ebb_adamw_arrays a = *arrays;
-    for (size_t i = begin; i < end; i += WIDTH) {
-        floats g = load(a.gradient, gradient_dtype, i) * f.gradient_scale;
+    for (size_t i = begin; i < end; i += LANES) {
+        floats g = load_next(a.gradient, gradient_dtype, i) * f.gradient_scale;
         if (gradient_dtype != EBB_F32 && f.round_gradient) {
-            g = rounded_to(gradient_dtype, g);
+            g = rounded_to(gradient_dtype, gradient_dtype == EBB_BF16 ? one_nan(g) : g);
         }
-        floats m = load(a.exp_avg, EBB_F32, i);
+        floats m = load_next(a.exp_avg, EBB_F32, i);
         m = (f.from_gradient ? g : m) + f.blend * (g - m);
-        floats v = f.beta2 * load(a.exp_avg_sq, EBB_F32, i) + f.one_minus_beta2 * g * g;
+        floats v = f.beta2 * load_next(a.exp_avg_sq, EBB_F32, i) + f.one_minus_beta2 * g * g;
         floats weight = load_weight(&a, dtype, i);
         floats u = v;
         if (a.max_exp_avg_sq) {
-            floats largest = load(a.max_exp_avg_sq, EBB_F32, i);
+            floats largest = load_next(a.max_exp_avg_sq, EBB_F32, i);
             u = one_nan(choose((words)(largest > v) | is_nan(largest), largest, v));
             store(a.max_exp_avg_sq, EBB_F32, i, u);
         }
@@ -123,7 +98,7 @@ INLINE void update_as(ebb_dtype dtype, ebb_dtype gradient_dtype, const ebb_adamw
 
 TARGET static void update(const ebb_adamw_factors *factors, const ebb_adamw_arrays *arrays,
                           size_t begin, size_t end) {
-    size_t tail = end - (end - begin) % WIDTH;
+    size_t tail = end - (end - begin) % LANES;
     if (arrays->dtype == EBB_F32) {
         update_as(EBB_F32, EBB_F32, factors, arrays, begin, tail);
     } else if (arrays->gradient_dtype == EBB_BF16) {
@@ -142,12 +117,12 @@ TARGET static void update(const ebb_adamw_factors *factors, const ebb_adamw_arra
 
 INLINE void add_squares_as(ebb_dtype dtype, const void *values, size_t begin, size_t end,
                            double lanes[EBB_SUM_LANES]) {
-    doubles sums[EBB_SUM_LANES / WIDTH][2];
+    doubles sums[EBB_SUM_LANES / LANES][2];
     memcpy(sums, lanes, sizeof sums);
     for (size_t i = begin; i < end; i += EBB_SUM_LANES) {
 #pragma GCC unroll 8
-        for (size_t k = 0; k < EBB_SUM_LANES / WIDTH; k++) {
-            add_square(load_and_prefetch(values, dtype, i + k * WIDTH, SUM_AHEAD), sums[k]);
+        for (size_t k = 0; k < EBB_SUM_LANES / LANES; k++) {
+            add_square(load_and_prefetch(values, dtype, i + k * LANES, SUM_AHEAD), sums[k]);
         }
     }
     memcpy(lanes, sums, sizeof sums);
@@ -156,33 +131,21 @@ INLINE void add_squares_as(ebb_dtype dtype, const void *values, size_t begin, si
 TARGET static void add_squares(const void *values, ebb_dtype dtype, size_t begin, size_t end,
                                double lanes[EBB_SUM_LANES]) {
     size_t tail = end - end % EBB_SUM_LANES;
-    if (dtype == EBB_F32) {
-        add_squares_as(EBB_F32, values, begin, tail, lanes);
-    } else if (dtype == EBB_BF16) {
-        add_squares_as(EBB_BF16, values, begin, tail, lanes);
-    } else {
-        add_squares_as(EBB_F16, values, begin, tail, lanes);
-    }
+    WITH_CONSTANT_DTYPE(add_squares_as, dtype, values, begin, tail, lanes);
     if (tail < end) {
         ebb_optim_plain.add_squares(values, dtype, tail, end, lanes);
     }
 }
 
 INLINE void scale_as(ebb_dtype dtype, void *values, size_t begin, size_t end, float factor) {
-    for (size_t i = begin; i < end; i += WIDTH) {
-        store(values, dtype, i, one_nan(load(values, dtype, i) * factor));
+    for (size_t i = begin; i < end; i += LANES) {
+        store(values, dtype, i, one_nan(load_next(values, dtype, i) * factor));
     }
 }
 
 TARGET static void scale(void *values, ebb_dtype dtype, size_t begin, size_t end, float factor) {
-    size_t tail = end - (end - begin) % WIDTH;
-    if (dtype == EBB_F32) {
-        scale_as(EBB_F32, values, begin, tail, factor);
-    } else if (dtype == EBB_BF16) {
-        scale_as(EBB_BF16, values, begin, tail, factor);
-    } else {
-        scale_as(EBB_F16, values, begin, tail, factor);
-    }
+    size_t tail = end - (end - begin) % LANES;
+    WITH_CONSTANT_DTYPE(scale_as, dtype, values, begin, tail, factor);
     ebb_optim_plain.scale(values, dtype, tail, end, factor);
 }
 
