@@ -151,15 +151,6 @@ static ebb_status memory_free(ebb_driver *device, ebb_device_address address) {
     RETURN_IN_CONTEXT(device, cuMemFree, address);
 }
 
-static ebb_status memory_available(ebb_driver *device, uint64_t *available_bytes) {
-    size_t free_bytes = 0;
-    size_t total_bytes = 0;
-    EBB_TRY(enter(device));
-    ebb_cu_result result = driver_of(device)->cuMemGetInfo(&free_bytes, &total_bytes);
-    *available_bytes = free_bytes;
-    return leave(device, "cuMemGetInfo", result);
-}
-
 static ebb_status close_device(ebb_driver *device) {
     cuda_device *cuda = (cuda_device *)device;
     ebb_status status = EBB_CUDA_CALL(&cuda->driver, cuDevicePrimaryCtxRelease, cuda->handle);
@@ -190,7 +181,6 @@ static const ebb_driver_table cuda_table = {
     .host_map = host_map,
     .memory_allocate = memory_allocate,
     .memory_free = memory_free,
-    .memory_available = memory_available,
 };
 
 static ebb_status describe(const ebb_cuda_driver *driver, int ordinal, int *handle,

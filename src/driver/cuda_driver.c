@@ -1,7 +1,8 @@
 #include "driver/cuda_driver.h"
 
+#include <dlfcn.h>
+
 #include "base/error.h"
-#include "os/library.h"
 
 static ebb_status status_of(ebb_cu_result result) {
     switch (result) {
@@ -30,8 +31,8 @@ ebb_status ebb_cuda_check(const ebb_cuda_driver *driver, const char *call, ebb_c
 }
 
 /* Keeps the name of a missing symbol in `missing`. */
-static ebb_function find(void *library, const char *symbol, const char **missing) {
-    ebb_function function = ebb_os_library_find(library, symbol);
+static void *find(void *library, const char *symbol, const char **missing) {
+    void *function = dlsym(library, symbol);
     if (!function) {
         *missing = symbol;
     }
@@ -53,9 +54,10 @@ static ebb_status start(const ebb_cuda_driver *driver, const char *file) {
 
 ebb_status ebb_cuda_driver_load(const char *library, ebb_cuda_driver *driver) {
     const char *file = library ? library : "libcuda.so.1";
-    void *loaded = NULL;
-    if (ebb_os_library_load(file, &loaded) != EBB_OK) {
-        return ebb_fail(EBB_UNSUPPORTED, "no CUDA driver: %s", ebb_last_error());
+    /* It is never closed, since it may have started threads. Loading it again is cheap. */
+    void *loaded = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    if (!loaded) {
+        return ebb_fail(EBB_UNSUPPORTED, "no CUDA driver: %s", dlerror());
     }
     const char *missing = NULL;
 #define FIND(name, suffix, ...) driver->name = (ebb_##name *)find(loaded, #name #suffix, &missing);

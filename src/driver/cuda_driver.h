@@ -76,8 +76,7 @@ typedef struct CUevent_st *ebb_cu_event;
     X(cuMemHostUnregister, , void *address)                                                      \
     X(cuMemHostGetDevicePointer, _v2, ebb_cu_address *mapped, void *address, unsigned int flags) \
     X(cuMemAlloc, _v2, ebb_cu_address *address, size_t size_bytes)                               \
-    X(cuMemFree, _v2, ebb_cu_address address)                                                    \
-    X(cuMemGetInfo, _v2, size_t *free_bytes, size_t *total_bytes)
+    X(cuMemFree, _v2, ebb_cu_address address)
 
 #define EBB_CUDA_CONSTANT(name, value) EBB_##name = (value),
 enum {

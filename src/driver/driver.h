@@ -92,8 +92,6 @@ struct ebb_driver_table {
     ebb_status (*memory_allocate)(ebb_driver *device, size_t size_bytes,
                                   ebb_device_address *address);
     ebb_status (*memory_free)(ebb_driver *device, ebb_device_address address);
-    /* What no process holds just now. */
-    ebb_status (*memory_available)(ebb_driver *device, uint64_t *available_bytes);
 };
 
 /* The CUDA back end. `library` is the driver's file, or NULL for the system's libcuda.so.1.

@@ -10,7 +10,6 @@
 #include "base/numbers.h"
 #include "io/retry.h"
 #include "os/file.h"
-#include "os/named_file.h"
 
 struct ebb_stream {
     int descriptor;
@@ -30,7 +29,7 @@ static ebb_status fail(const ebb_stream *stream, int errnum, const char *verb) {
 }
 
 static ebb_status create_file(ebb_stream *stream) {
-    stream->descriptor = ebb_os_named_create(stream->path);
+    stream->descriptor = ebb_os_file_create(stream->path);
     if (stream->descriptor < 0) {
         return fail(stream, -stream->descriptor, "create");
     }
@@ -48,7 +47,7 @@ static ebb_status create_file(ebb_stream *stream) {
 
 static ebb_status open_file(ebb_stream *stream) {
     uint64_t size_bytes = 0;
-    stream->descriptor = ebb_os_named_open(stream->path, &size_bytes);
+    stream->descriptor = ebb_os_file_open(stream->path, &size_bytes);
     if (stream->descriptor < 0) {
         return fail(stream, -stream->descriptor, "open");
     }
@@ -89,7 +88,7 @@ ebb_status ebb_stream_open(const char *path, uint64_t size_bytes, ebb_stream **s
 /* The disk takes this slice while the next is copied. Those before it leave the cache. */
 static ebb_status after_slice_written(ebb_stream *stream) {
     uint64_t slice_offset = stream->offset - EBB_STREAM_SLICE_BYTES;
-    ebb_os_named_start_write_out(stream->descriptor, slice_offset, EBB_STREAM_SLICE_BYTES);
+    ebb_os_file_start_write_out(stream->descriptor, slice_offset, EBB_STREAM_SLICE_BYTES);
     if (slice_offset > 0) {
         int result = ebb_os_file_write_out(stream->descriptor, 0, slice_offset);
         if (result != 0) {
@@ -153,7 +152,7 @@ ebb_status ebb_stream_finish(ebb_stream *stream) {
     if (stream->offset != stream->size_bytes) {
         return ebb_fail(EBB_INVALID, "'%s' was not written to its end", stream->path);
     }
-    int result = ebb_os_named_sync(stream->descriptor);
+    int result = ebb_os_file_sync(stream->descriptor);
     return result == 0 ? EBB_OK : fail(stream, -result, "write");
 }
 

@@ -66,8 +66,7 @@ ebb_status ebb_sweep_run(ebb_queue *queue, ebb_sweep *sweep) {
     EBB_TRY(ebb_queue_describe(queue, &info));
     window slots = {.buffer_count = info.depth, .block_bytes = info.block_bytes};
     /* Whole huge pages, as the page pool has: scattered small pages are slower to transfer. */
-    size_t mapped_bytes =
-        ebb_round_up(info.depth * info.block_bytes, EBB_OS_BUFFER_ALIGNMENT_BYTES);
+    size_t mapped_bytes = ebb_round_up(info.depth * info.block_bytes, EBB_HUGE_PAGE_BYTES);
     slots.tickets = calloc(sweep->outstanding, sizeof *slots.tickets);
     slots.buffers = slots.tickets ? ebb_os_buffer_map(mapped_bytes) : NULL;
     if (!slots.buffers) {

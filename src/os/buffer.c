@@ -1,34 +1,25 @@
 #include "os/buffer.h"
 
-#include <stdint.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/numbers.h"
 
 size_t ebb_os_buffer_page_bytes(void) {
-    return (size_t)sysconf(_SC_PAGESIZE);
+    return ebb_os_memory_page_bytes();
 }
 
 void *ebb_os_buffer_map(size_t size_bytes) {
-    size_t slack_bytes = EBB_OS_BUFFER_ALIGNMENT_BYTES;
-    char *start = mmap(NULL, size_bytes + slack_bytes, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED) {
+    size_t reserved_bytes = ebb_max(size_bytes, EBB_HUGE_PAGE_BYTES); /* less is not aligned */
+    void *buffer = NULL;
+    if (ebb_os_memory_reserve(reserved_bytes, &buffer) != EBB_OK) {
         return NULL;
     }
-    size_t head_bytes = ebb_round_up((uintptr_t)start, slack_bytes) - (uintptr_t)start;
-    char *buffer = start + head_bytes;
-    if (head_bytes > 0) {
-        munmap(start, head_bytes);
-    }
-    munmap(buffer + size_bytes, slack_bytes - head_bytes);
-    (void)madvise(buffer, size_bytes, MADV_HUGEPAGE);
+    ebb_os_memory_unmap((char *)buffer + size_bytes, reserved_bytes - size_bytes);
     /* Copy-on-write after a fork would move the pages from under a device that has them pinned. */
     (void)madvise(buffer, size_bytes, MADV_DONTFORK);
     return buffer;
 }
 
 void ebb_os_buffer_unmap(void *buffer, size_t size_bytes) {
-    munmap(buffer, size_bytes);
+    ebb_os_memory_unmap(buffer, size_bytes);
 }

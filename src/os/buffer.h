@@ -2,7 +2,7 @@
 #ifndef EBB_OS_BUFFER_H
 #define EBB_OS_BUFFER_H
 
-#include <stddef.h>
+#include "os/memory.h"
 
 size_t ebb_os_buffer_page_bytes(void);
 
@@ -10,7 +10,5 @@ size_t ebb_os_buffer_page_bytes(void);
  * child does not inherit it. `size_bytes` is a multiple of the page size. NULL if refused. */
 void *ebb_os_buffer_map(size_t size_bytes);
 void ebb_os_buffer_unmap(void *buffer, size_t size_bytes);
-
-#define EBB_OS_BUFFER_ALIGNMENT_BYTES ((size_t)2 << 20)
 
 #endif

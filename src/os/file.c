@@ -19,6 +19,12 @@ static int64_t or_errno(int64_t result) {
 
 #define UNINTERRUPTED(call) ((int)or_errno(TEMP_FAILURE_RETRY(call)))
 
+static int close_after_failure(int descriptor) {
+    int failure = -errno;
+    close(descriptor);
+    return failure;
+}
+
 int ebb_os_file_open_unnamed(const char *folder) {
     /* O_EXCL: nobody can link it into a folder later. */
     return UNINTERRUPTED(open(folder, O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600));
@@ -30,11 +36,25 @@ int ebb_os_file_create_and_unlink(const char *folder) {
         return -ENAMETOOLONG;
     }
     int descriptor = (int)or_errno(mkostemp(path, O_CLOEXEC));
-    if (descriptor >= 0 && unlink(path) != 0) {
-        int failure = -errno;
-        close(descriptor);
-        return failure;
+    return descriptor >= 0 && unlink(path) != 0 ? close_after_failure(descriptor) : descriptor;
+}
+
+int ebb_os_file_create(const char *path) {
+    return UNINTERRUPTED(open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+}
+
+int ebb_os_file_open(const char *path, uint64_t *size_bytes) {
+    /* O_NONBLOCK: a pipe in the file's place must not hang us. */
+    int descriptor = UNINTERRUPTED(open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+    struct stat file;
+    if (descriptor < 0) {
+        return descriptor;
     }
+    if (fstat(descriptor, &file) != 0) {
+        return close_after_failure(descriptor);
+    }
+    *size_bytes = (uint64_t)file.st_size;
+    (void)posix_fadvise(descriptor, 0, 0, POSIX_FADV_SEQUENTIAL);
     return descriptor;
 }
 
@@ -63,35 +83,29 @@ int ebb_os_file_inspect(int descriptor, ebb_os_file_facts *facts) {
     return 0;
 }
 
-size_t ebb_os_file_alignment_bytes(int descriptor) {
-    size_t alignment_bytes = ebb_max(4 * EBB_KIB, (size_t)sysconf(_SC_PAGESIZE));
+/* 1 where the kernel does not tell. 0 on a filesystem that takes O_DIRECT and then uses the page
+ * cache anyway. */
+static size_t direct_alignment_bytes(int descriptor) {
 #ifdef STATX_DIOALIGN
     struct statx file;
     if (statx(descriptor, "", AT_EMPTY_PATH, STATX_DIOALIGN, &file) == 0 &&
         (file.stx_mask & STATX_DIOALIGN)) {
-        return ebb_max(alignment_bytes, ebb_max(file.stx_dio_mem_align, file.stx_dio_offset_align));
+        size_t offset_bytes = file.stx_dio_offset_align;
+        return offset_bytes ? ebb_max(file.stx_dio_mem_align, offset_bytes) : 0;
     }
 #endif
     (void)descriptor;
-    return alignment_bytes;
+    return 1;
 }
 
-/* Some filesystems take the flag and then use the page cache anyway. They admit it to statx. */
-static bool ignores_direct(int descriptor) {
-#ifdef STATX_DIOALIGN
-    struct statx file;
-    return statx(descriptor, "", AT_EMPTY_PATH, STATX_DIOALIGN, &file) == 0 &&
-           (file.stx_mask & STATX_DIOALIGN) && file.stx_dio_offset_align == 0;
-#else
-    (void)descriptor;
-    return false;
-#endif
+size_t ebb_os_file_alignment_bytes(int descriptor) {
+    return ebb_max((size_t)getpagesize(), direct_alignment_bytes(descriptor));
 }
 
 int ebb_os_file_set_direct(int descriptor, bool direct) {
     if (!direct) {
         (void)posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
-    } else if (ignores_direct(descriptor)) {
+    } else if (direct_alignment_bytes(descriptor) == 0) {
         return -EINVAL;
     }
     return UNINTERRUPTED(fcntl(descriptor, F_SETFL, direct ? O_DIRECT : 0));
@@ -152,6 +166,14 @@ int ebb_os_file_write_out(int descriptor, uint64_t offset, uint64_t size_bytes) 
         }
     }
     return UNINTERRUPTED(fdatasync(descriptor));
+}
+
+void ebb_os_file_start_write_out(int descriptor, uint64_t offset, uint64_t size_bytes) {
+    (void)sync_file_range(descriptor, (off_t)offset, (off_t)size_bytes, SYNC_FILE_RANGE_WRITE);
+}
+
+int ebb_os_file_sync(int descriptor) {
+    return UNINTERRUPTED(fsync(descriptor));
 }
 
 void ebb_os_file_drop_cache(int descriptor, uint64_t offset, uint64_t size_bytes) {

@@ -1,4 +1,4 @@
-/* System calls on swap files. Those that can fail return a negated errno. None raises SIGXFSZ:
+/* System calls on files. Those that can fail return a negated errno. None raises SIGXFSZ:
  * going past the file size limit is -EFBIG. */
 #ifndef EBB_OS_FILE_H
 #define EBB_OS_FILE_H
@@ -17,6 +17,12 @@ typedef struct ebb_os_file_facts {
 /* Both return the descriptor of a private file with no name. The second gives it one briefly. */
 int ebb_os_file_open_unnamed(const char *folder);
 int ebb_os_file_create_and_unlink(const char *folder);
+
+/* Returns the descriptor of a new file, for writing. Never opens one that exists. */
+int ebb_os_file_create(const char *path);
+
+/* Returns a descriptor for reading from start to end. */
+int ebb_os_file_open(const char *path, uint64_t *size_bytes);
 
 int ebb_os_file_duplicate(int descriptor);
 void ebb_os_file_close(int descriptor);
@@ -43,5 +49,11 @@ int64_t ebb_os_file_write(int descriptor, const void *buffer, size_t size_bytes,
 /* Write a range's dirty pages and wait; drop its clean ones. A size of 0 reaches to the end. */
 int ebb_os_file_write_out(int descriptor, uint64_t offset, uint64_t size_bytes);
 void ebb_os_file_drop_cache(int descriptor, uint64_t offset, uint64_t size_bytes);
+
+/* Starts writing a range's dirty pages, where the system can. Failures show when it is awaited. */
+void ebb_os_file_start_write_out(int descriptor, uint64_t offset, uint64_t size_bytes);
+
+/* Returns once the file would survive a loss of power. */
+int ebb_os_file_sync(int descriptor);
 
 #endif

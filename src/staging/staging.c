@@ -43,12 +43,11 @@ static ebb_status check_given(const void *pointer, const char *name) {
 
 static ebb_status plan_layout(const ebb_staging_options *options, ebb_staging_info *info) {
     size_t alignment_bytes = options->alignment_bytes;
-    if (alignment_bytes > EBB_OS_BUFFER_ALIGNMENT_BYTES ||
-        (alignment_bytes & (alignment_bytes - 1)) != 0) {
+    if (alignment_bytes > EBB_HUGE_PAGE_BYTES || (alignment_bytes & (alignment_bytes - 1)) != 0) {
         return ebb_fail(EBB_INVALID, "alignment_bytes is %zu, not a power of two up to 2 MiB",
                         alignment_bytes);
     }
-    alignment_bytes = ebb_max(alignment_bytes, ebb_os_buffer_page_bytes());
+    alignment_bytes = ebb_max(alignment_bytes, ebb_os_memory_page_bytes());
     size_t units = ebb_divide_up(options->buffer_bytes, alignment_bytes);
     if (options->buffer_count == 0 || units == 0 ||
         units > LARGEST_TOTAL_BYTES / alignment_bytes / options->buffer_count) {

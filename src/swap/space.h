@@ -1,7 +1,7 @@
 /* Swap space: hands out extents of a disk queue's range, and keeps them from being reused while a
  * forked child may still have them mapped. */
-#ifndef EBB_STORE_SPACE_H
-#define EBB_STORE_SPACE_H
+#ifndef EBB_SWAP_SPACE_H
+#define EBB_SWAP_SPACE_H
 
 #include "base/list.h"
 #include "base/size_class.h"

@@ -3,8 +3,8 @@
  *
  * A run is one mapping, full of pages, whose size is a size class. Every page that the pool counts
  * is really resident, so the rest of the process is its resident size less `held_bytes`. */
-#ifndef EBB_POOL_PAGES_H
-#define EBB_POOL_PAGES_H
+#ifndef EBB_RAM_PAGES_H
+#define EBB_RAM_PAGES_H
 
 #include "base/size_class.h"
 #include "ebbtide/status.h"

@@ -267,13 +267,6 @@ ebb_cu_result cuMemFree_v2(ebb_cu_address address) {
     return call_end(EBB_CUDA_SUCCESS);
 }
 
-ebb_cu_result cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
-    BEGIN_CALL(cuMemGetInfo, true)
-    *total_bytes = settings.memory_bytes;
-    *free_bytes = counted.device_bytes < *total_bytes ? *total_bytes - counted.device_bytes : 0;
-    return call_end(EBB_CUDA_SUCCESS);
-}
-
 ebb_cu_result cuMemHostRegister_v2(void *address, size_t size_bytes, unsigned int flags) {
     BEGIN_CALL(cuMemHostRegister, true)
     if (!address || size_bytes == 0) {

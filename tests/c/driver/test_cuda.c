@@ -17,7 +17,7 @@ typedef struct tour {
     ebb_device_stream stream;
     ebb_device_event start, end;
     ebb_device_address memory, mapped;
-    uint64_t available_bytes, elapsed_ns;
+    uint64_t elapsed_ns;
     bool done;
     ebb_status status;
 } tour;
@@ -28,7 +28,6 @@ static ebb_status make_all(tour *trip) {
     EBB_TRY(CALL(device, event_create, true, &trip->start));
     EBB_TRY(CALL(device, event_create, true, &trip->end));
     EBB_TRY(CALL(device, memory_allocate, BYTES, &trip->memory));
-    EBB_TRY(CALL(device, memory_available, &trip->available_bytes));
     EBB_TRY(CALL(device, host_pin, host, BYTES));
     return CALL(device, host_map, host, &trip->mapped);
 }
@@ -88,7 +87,6 @@ static void bytes_make_the_round_trip_and_nothing_is_left(void **state) {
             assert_int_equal(host[i], i < BYTES / 2 ? 2 : i < BYTES - 1);
         }
         assert_true(trip.done && trip.mapped);
-        assert_int_equal(trip.available_bytes, 2 * BYTES);
         assert_in_range(trip.elapsed_ns, BYTES - 1, BYTES);
         standin_counts left = counts_now();
         assert_int_equal(left.device_bytes + left.pinned_bytes + left.streams + left.events +

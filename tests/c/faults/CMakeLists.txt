@@ -6,8 +6,8 @@ ebb_test(sweep SOURCES ${job_sources} inject.c
               ebb_os_memory_reserve ebb_os_memory_unmap ebb_os_process_open ebb_os_process_usage
               ebb_os_file_allocate ebb_os_file_create_and_unlink ebb_os_file_inspect
               ebb_os_file_open_unnamed ebb_os_file_read ebb_os_file_resize ebb_os_file_set_direct
-              ebb_os_file_write ebb_os_file_write_out ebb_os_named_create ebb_os_named_open
-              ebb_os_named_sync ebb_os_ring_add ebb_os_ring_enter ebb_os_ring_open ebb_os_ring_reap
+              ebb_os_file_write ebb_os_file_write_out ebb_os_file_create ebb_os_file_open
+              ebb_os_file_sync ebb_os_ring_add ebb_os_ring_enter ebb_os_ring_open ebb_os_ring_reap
               ebb_os_trap_freeze ebb_os_trap_set)
 # A sanitizer makes each run several times as slow.
 if(EBB_SANITIZE)

@@ -177,9 +177,9 @@ WRAP_FILE(ebb_os_file_set_direct, (int file, bool direct), (file, direct))
 WRAP_FILE(ebb_os_file_allocate, (int file, uint64_t at, uint64_t size), (file, at, size))
 WRAP_FILE(ebb_os_file_resize, (int file, uint64_t size), (file, size))
 WRAP_FILE(ebb_os_file_write_out, (int file, uint64_t at, uint64_t size), (file, at, size))
-WRAP_FILE(ebb_os_named_create, (const char *path), (path))
-WRAP_FILE(ebb_os_named_open, (const char *path, uint64_t *size), (path, size))
-WRAP_FILE(ebb_os_named_sync, (int file), (file))
+WRAP_FILE(ebb_os_file_create, (const char *path), (path))
+WRAP_FILE(ebb_os_file_open, (const char *path, uint64_t *size), (path, size))
+WRAP_FILE(ebb_os_file_sync, (int file), (file))
 WRAP(ebb_status, ebb_os_process_open, (ebb_process * process), (process),
      strikes(FAULT_EIO) && (result = ebb_fail_errno(EBB_UNSUPPORTED, EIO, "no /proc")))
 

@@ -1,2 +1,2 @@
 ebb_test(stream WRAP ebb_os_file_allocate ebb_os_file_read ebb_os_file_write ebb_os_file_write_out
-                     ebb_os_named_sync)
+                     ebb_os_file_sync)

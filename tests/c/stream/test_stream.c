@@ -13,7 +13,6 @@
 #include "base/numbers.h"
 #include "io/stream.h"
 #include "os/file.h"
-#include "os/named_file.h"
 
 #define SLICE EBB_STREAM_SLICE_BYTES
 #define LARGE_BYTES (6 * SLICE + 12345)
@@ -48,7 +47,7 @@ __typeof__(ebb_os_file_allocate) __real_ebb_os_file_allocate;
 __typeof__(ebb_os_file_read) __real_ebb_os_file_read;
 __typeof__(ebb_os_file_write) __real_ebb_os_file_write;
 __typeof__(ebb_os_file_write_out) __real_ebb_os_file_write_out;
-__typeof__(ebb_os_named_sync) __real_ebb_os_named_sync;
+__typeof__(ebb_os_file_sync) __real_ebb_os_file_sync;
 
 int __wrap_ebb_os_file_allocate(int file, uint64_t offset, uint64_t size_bytes) {
     if (faults.cannot_reserve) {
@@ -71,8 +70,8 @@ int __wrap_ebb_os_file_write_out(int file, uint64_t offset, uint64_t size_bytes)
     return fails_now() ? -faults.errnum : __real_ebb_os_file_write_out(file, offset, size_bytes);
 }
 
-int __wrap_ebb_os_named_sync(int file) {
-    return fails_now() ? -faults.errnum : __real_ebb_os_named_sync(file);
+int __wrap_ebb_os_file_sync(int file) {
+    return fails_now() ? -faults.errnum : __real_ebb_os_file_sync(file);
 }
 
 static ebb_status write_file(size_t size_bytes) {
