@@ -23,6 +23,10 @@ void ebb_set_message(int errnum, const char *format, ...) __attribute__((format(
 #define ebb_fail_errno(status, errnum, ...) (ebb_set_message((errnum), __VA_ARGS__), (status))
 #define ebb_out_of_memory(what) ebb_fail(EBB_NO_MEMORY, "out of memory for %s", (what))
 
+static inline ebb_status ebb_check_given(const void *pointer, const char *name) {
+    return pointer ? EBB_OK : ebb_fail(EBB_INVALID, "%s is NULL", name);
+}
+
 /* Returns a failure to the caller. For functions with nothing to clean up. */
 #define EBB_TRY(call)                     \
     do {                                  \

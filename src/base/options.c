@@ -9,9 +9,7 @@
 #define LARGEST_STRUCT_BYTES (4 * EBB_KIB)
 
 static ebb_status check_prefix(const void *theirs, const char *type) {
-    if (!theirs) {
-        return ebb_fail(EBB_INVALID, "the %s is NULL", type);
-    }
+    EBB_TRY(ebb_check_given(theirs, type));
     size_t their_bytes = *(const size_t *)theirs;
     if (their_bytes < sizeof their_bytes || their_bytes > LARGEST_STRUCT_BYTES) {
         return ebb_fail(EBB_INVALID, "set struct_size to sizeof(%s); it is %zu", type, their_bytes);

@@ -128,9 +128,7 @@ static ebb_status set_up(ebb_queue *queue, const ebb_queue_options *options) {
 }
 
 ebb_status ebb_queue_open(const ebb_queue_options *options, ebb_queue **queue) {
-    if (!queue) {
-        return ebb_fail(EBB_INVALID, "the place for the queue is NULL");
-    }
+    EBB_TRY(ebb_check_given(queue, "the place for the queue"));
     *queue = NULL;
     ebb_queue_options ours;
     EBB_TRY(ebb_options_copy(&ours, sizeof ours, options, "ebb_queue_options"));
@@ -165,17 +163,13 @@ void ebb_queue_close(ebb_queue *queue) {
     free(queue);
 }
 
-static ebb_status check_queue(const ebb_queue *queue) {
-    return queue ? EBB_OK : ebb_fail(EBB_INVALID, "the queue is NULL");
-}
-
 static ebb_status check_range(uint64_t offset, uint64_t size_bytes) {
     EBB_TRY(check_at_most("offset", offset, INT64_MAX));
     return check_at_most("size_bytes", size_bytes, INT64_MAX - offset);
 }
 
 ebb_status ebb_queue_reserve(ebb_queue *queue, uint64_t offset, uint64_t size_bytes) {
-    EBB_TRY(check_queue(queue));
+    EBB_TRY(ebb_check_given(queue, "the queue"));
     EBB_TRY(check_range(offset, size_bytes));
     for (size_t i = 0; i < queue->stripes.file_count; i++) {
         ebb_extent part = ebb_stripes_part(&queue->stripes, i, offset, size_bytes);
@@ -209,7 +203,7 @@ static void expect_write(ebb_queue *queue, const ebb_request *request) {
 
 static ebb_status enqueue(ebb_queue *queue, const ebb_request *requests, size_t count,
                           ebb_ticket *tickets, bool *room) {
-    EBB_TRY(check_queue(queue));
+    EBB_TRY(ebb_check_given(queue, "the queue"));
     if (count > 0 && (!requests || !tickets)) {
         return ebb_fail(EBB_INVALID, "the requests or the place for their tickets is NULL");
     }
@@ -256,12 +250,12 @@ bool ebb_queue_done(ebb_queue *queue, ebb_ticket ticket) {
 }
 
 ebb_status ebb_queue_wait(ebb_queue *queue, ebb_ticket ticket) {
-    EBB_TRY(check_queue(queue));
+    EBB_TRY(ebb_check_given(queue, "the queue"));
     return ebb_schedule_wait(&queue->schedule, ticket);
 }
 
 ebb_status ebb_queue_describe(ebb_queue *queue, ebb_queue_info *info) {
-    EBB_TRY(check_queue(queue));
+    EBB_TRY(ebb_check_given(queue, "the queue"));
     ebb_queue_info ours = queue->info;
     ebb_schedule_count(&queue->schedule, &ours);
     return ebb_options_fill(info, &ours, sizeof ours, "ebb_queue_info");
@@ -288,8 +282,18 @@ ebb_status ebb_queue_drop_cache(ebb_queue *queue) {
     return EBB_OK;
 }
 
+/* The files fill evenly, so the one with the least room decides. */
 uint64_t ebb_queue_free_bytes(const ebb_queue *queue) {
-    return ebb_stripes_free_bytes(&queue->stripes);
+    const ebb_stripes *stripes = &queue->stripes;
+    uint64_t least_bytes = INT64_MAX / stripes->file_count;
+    for (size_t i = 0; i < stripes->file_count; i++) {
+        size_t sharers = 0;
+        for (size_t j = 0; j < stripes->file_count; j++) {
+            sharers += stripes->files[j].device == stripes->files[i].device;
+        }
+        least_bytes = ebb_min(least_bytes, ebb_swap_file_free_bytes(&stripes->files[i], sharers));
+    }
+    return least_bytes * stripes->file_count;
 }
 
 void ebb_queue_abandon(ebb_queue *queue) {

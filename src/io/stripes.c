@@ -23,15 +23,3 @@ ebb_extent ebb_stripes_part(const ebb_stripes *stripes, size_t file_index, uint6
     return (ebb_extent){
         .file = &stripes->files[file_index], .offset = start, .size_bytes = end - start};
 }
-
-uint64_t ebb_stripes_free_bytes(const ebb_stripes *stripes) {
-    uint64_t least_bytes = INT64_MAX / stripes->file_count;
-    for (size_t i = 0; i < stripes->file_count; i++) {
-        size_t sharers = 0;
-        for (size_t j = 0; j < stripes->file_count; j++) {
-            sharers += stripes->files[j].device == stripes->files[i].device;
-        }
-        least_bytes = ebb_min(least_bytes, ebb_swap_file_free_bytes(&stripes->files[i], sharers));
-    }
-    return least_bytes * stripes->file_count;
-}

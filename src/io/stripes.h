@@ -24,7 +24,4 @@ ebb_extent ebb_stripes_locate(const ebb_stripes *stripes, uint64_t offset);
 ebb_extent ebb_stripes_part(const ebb_stripes *stripes, size_t file_index, uint64_t offset,
                             uint64_t size_bytes);
 
-/* The files fill evenly, so the one with the least room decides. */
-uint64_t ebb_stripes_free_bytes(const ebb_stripes *stripes);
-
 #endif

@@ -12,7 +12,8 @@ typedef struct cutoff {
     uint32_t priority;
 } cutoff;
 
-size_t ebb_moe_capacity(const ebb_moe_router *router, size_t num_tokens) {
+/* The most tokens that one expert keeps. */
+static size_t expert_capacity(const ebb_moe_router *router, size_t num_tokens) {
     double tokens = (double)num_tokens;
     double share = tokens * (double)router->topk / (double)router->num_experts;
     double capacity = ceil(share * router->capacity_factor);
@@ -20,7 +21,7 @@ size_t ebb_moe_capacity(const ebb_moe_router *router, size_t num_tokens) {
 }
 
 size_t ebb_moe_drop_scratch_bytes(const ebb_moe_router *router, size_t num_tokens) {
-    if (ebb_moe_capacity(router, num_tokens) == num_tokens) {
+    if (expert_capacity(router, num_tokens) == num_tokens) {
         return 0;
     }
     return (size_t)router->num_experts * sizeof(cutoff) +
@@ -104,7 +105,7 @@ static void apply_cutoffs(ebb_moe_drop_policy policy, ebb_moe_routing routing, s
 
 void ebb_moe_drop_excess(const ebb_moe_router *router, size_t num_tokens,
                          const ebb_moe_routing *routing, void *scratch) {
-    size_t capacity = ebb_moe_capacity(router, num_tokens);
+    size_t capacity = expert_capacity(router, num_tokens);
     size_t slots = num_tokens * (size_t)router->topk;
     bool overflows = false;
     for (size_t e = 0; e < (size_t)router->num_experts; e++) {

@@ -4,9 +4,6 @@
 
 #include "ebbtide/moe.h"
 
-/* The most tokens that one expert keeps. */
-size_t ebb_moe_capacity(const ebb_moe_router *router, size_t num_tokens);
-
 size_t ebb_moe_drop_scratch_bytes(const ebb_moe_router *router, size_t num_tokens);
 
 /* From `indices` and `counts`, fills `kept` and `rows_per_expert`, and clears dropped weights. */

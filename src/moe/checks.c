@@ -15,9 +15,7 @@ static ebb_status check_size(size_t rows, size_t columns, const char *name) {
 }
 
 ebb_status ebb_check_array(const void *array, size_t rows, size_t columns, const char *name) {
-    if (!array && rows && columns) {
-        return ebb_fail(EBB_INVALID, "%s is NULL", name);
-    }
+    EBB_TRY(rows && columns ? ebb_check_given(array, name) : EBB_OK);
     return check_size(rows, columns, name);
 }
 
@@ -35,9 +33,7 @@ ebb_status ebb_check_indices(const int64_t *indices, size_t rows, size_t columns
 }
 
 ebb_status ebb_check_matrix(const ebb_moe_matrix *matrix, const char *name) {
-    if (!matrix) {
-        return ebb_fail(EBB_INVALID, "%s is NULL", name);
-    }
+    EBB_TRY(ebb_check_given(matrix, name));
     if ((unsigned)matrix->dtype > EBB_F16) {
         return ebb_fail(EBB_INVALID, "%s has the unknown type %d", name, (int)matrix->dtype);
     }

@@ -68,9 +68,7 @@ static ebb_status check_dtype(ebb_dtype dtype) {
 }
 
 static ebb_status check_array(const char *name, const void *array, size_t element_bytes) {
-    if (!array) {
-        return ebb_fail(EBB_INVALID, "%s is NULL", name);
-    }
+    EBB_TRY(ebb_check_given(array, name));
     if ((uintptr_t)array % element_bytes != 0) {
         return ebb_fail(EBB_INVALID, "%s is not aligned to %zu bytes", name, element_bytes);
     }

@@ -37,10 +37,6 @@ struct ebb_staging {
     buffer buffers[];
 };
 
-static ebb_status check_given(const void *pointer, const char *name) {
-    return pointer ? EBB_OK : ebb_fail(EBB_INVALID, "the %s is NULL", name);
-}
-
 static ebb_status plan_layout(const ebb_staging_options *options, ebb_staging_info *info) {
     size_t alignment_bytes = options->alignment_bytes;
     if (alignment_bytes > EBB_HUGE_PAGE_BYTES || (alignment_bytes & (alignment_bytes - 1)) != 0) {
@@ -62,7 +58,7 @@ static ebb_status plan_layout(const ebb_staging_options *options, ebb_staging_in
 }
 
 ebb_status ebb_staging_open(const ebb_staging_options *options, ebb_staging **staging) {
-    EBB_TRY(check_given(staging, "place for the staging buffers"));
+    EBB_TRY(ebb_check_given(staging, "the place for the staging buffers"));
     *staging = NULL;
     ebb_staging_options ours;
     ebb_staging_info info;
@@ -98,7 +94,7 @@ void ebb_staging_close(ebb_staging *staging) {
 }
 
 ebb_status ebb_staging_describe(ebb_staging *staging, ebb_staging_info *info) {
-    EBB_TRY(check_given(staging, "ebb_staging"));
+    EBB_TRY(ebb_check_given(staging, "the ebb_staging"));
     pthread_mutex_lock(&staging->lock);
     ebb_staging_info ours = staging->info;
     pthread_mutex_unlock(&staging->lock);
@@ -120,9 +116,9 @@ static void take_buffers(ebb_staging *staging, ebb_staging_set *set, size_t coun
 }
 
 static ebb_status lend(ebb_staging *staging, size_t least, size_t most, ebb_staging_set **set) {
-    EBB_TRY(check_given(set, "place for the set"));
+    EBB_TRY(ebb_check_given(set, "the place for the set"));
     *set = NULL;
-    EBB_TRY(check_given(staging, "ebb_staging"));
+    EBB_TRY(ebb_check_given(staging, "the ebb_staging"));
     if (least == 0 || least > staging->info.buffer_count) {
         return ebb_fail(EBB_INVALID, "cannot lend %zu staging buffers: a set has from 1 to %zu",
                         least, staging->info.buffer_count);
@@ -178,7 +174,7 @@ size_t ebb_staging_buffer_count(const ebb_staging_set *set) {
 }
 
 static ebb_status check_at_rest(const ebb_staging_set *set) {
-    EBB_TRY(check_given(set, "set"));
+    EBB_TRY(ebb_check_given(set, "the set"));
     if (set->queue) {
         return ebb_fail(EBB_INVALID, "the set has a transfer that has not been waited for");
     }
@@ -241,7 +237,7 @@ static ebb_status add_request(ebb_staging_set *set, char *data, size_t size_byte
 ebb_status ebb_staging_pack(ebb_staging_set *set, const void *source, size_t size_bytes,
                             uint64_t offset, ebb_staging_view *view) {
     EBB_TRY(check_at_rest(set));
-    EBB_TRY(check_given(view, "place for the view"));
+    EBB_TRY(ebb_check_given(view, "the place for the view"));
     EBB_TRY(check_tensor(&set->staging->info, size_bytes, offset));
     size_t padded_bytes = ebb_round_up(size_bytes, set->staging->info.alignment_bytes);
     buffer *home = find_room(set, padded_bytes);
@@ -283,7 +279,7 @@ bool ebb_staging_done(ebb_staging_set *set) {
 }
 
 ebb_status ebb_staging_wait(ebb_staging_set *set) {
-    EBB_TRY(check_given(set, "set"));
+    EBB_TRY(ebb_check_given(set, "the set"));
     ebb_error first = {.status = EBB_OK};
     for (size_t i = 0; set->queue && i < set->request_count; i++) {
         ebb_error_keep(&first, ebb_queue_wait(set->queue, set->tickets[i]));
@@ -298,7 +294,7 @@ ebb_status ebb_staging_transfer(ebb_staging_set *set, ebb_queue *queue, ebb_dire
 }
 
 ebb_status ebb_staging_reset(ebb_staging_set *set) {
-    EBB_TRY(check_given(set, "set"));
+    EBB_TRY(ebb_check_given(set, "the set"));
     ebb_status status = ebb_staging_wait(set);
     for (buffer *lent = set->buffers; lent; lent = lent->next) {
         lent->used_bytes = 0;
