@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/half.h"
 #include "plan/draft.h"
-#include "plan/room.h"
 
 /* A transfer where the link is behind stalls the step; elsewhere it is nearly free. */
 #define CONGESTED_PRICE 16.0
@@ -59,10 +59,7 @@ static double price_of_leaving(const ebb_draft *draft, const ebb_stay *stay, con
 
 /* Positive floats sort as their bits do; the top 22 are precise enough. */
 static uint32_t sort_key(double value) {
-    float narrow = value < 1e38 ? (float)value : 1e38F;
-    uint32_t bits;
-    memcpy(&bits, &narrow, sizeof bits);
-    return bits >> (31 - 2 * RADIX_BITS);
+    return ebb_f32_bits(value < 1e38 ? (float)value : 1e38F) >> (31 - 2 * RADIX_BITS);
 }
 
 static void sort_by_digit(const ranked_gap *from, ranked_gap *to, uint32_t count, int shift) {
@@ -150,22 +147,19 @@ static void count_free_bytes(ebb_draft *draft) {
 ebb_status ebb_choose_gaps(ebb_draft *draft) {
     int32_t points = draft->timeline->point_count;
     double *scarce_ns = malloc((2 * (size_t)points + 1) * sizeof *scarce_ns);
-    int64_t *nodes = malloc((size_t)ebb_room_node_count(points) * sizeof *nodes);
     ranked_gap *gaps = calloc(2 * (size_t)draft->timeline->stay_count + 1, sizeof *gaps);
-    ebb_status status = scarce_ns && nodes && gaps ? EBB_OK : ebb_out_of_memory("the plan");
+    ebb_status status = scarce_ns && gaps ? EBB_OK : ebb_out_of_memory("the plan");
     if (status == EBB_OK) {
-        ebb_room room;
         for (int32_t point = 0; point < points; point++) {
             draft->free_bytes[point] = room_for_idle_bytes(draft, point);
         }
-        ebb_room_fill(&room, nodes, draft->free_bytes, points);
+        ebb_room_fill(&draft->room, draft->free_bytes);
         time_scarcity(draft, draft->free_bytes, scarce_ns);
         rank_gaps(draft, scarce_ns, gaps);
-        keep_what_fits(draft, &room);
+        keep_what_fits(draft, &draft->room);
         count_free_bytes(draft);
     }
     free(scarce_ns);
-    free(nodes);
     free(gaps);
     return status;
 }

@@ -3,6 +3,7 @@
 #define EBB_PLAN_DRAFT_H
 
 #include "plan/check.h"
+#include "plan/room.h"
 #include "plan/timeline.h"
 
 enum {
@@ -44,6 +45,9 @@ typedef struct ebb_draft {
     int64_t *free_bytes; /* for each point: beside what is pinned or stays */
     uint32_t *ranking;   /* the gaps that may have to leave, the best to keep first */
     uint32_t ranked_count;
+    uint32_t *next_stays;   /* for each stay, while tiers are assigned */
+    ebb_room room;          /* these two are any stage's to overwrite */
+    int64_t *scratch_bytes; /* two for each point */
 } ebb_draft;
 
 /* Decides which gaps leave, so that the flows have the memory that they ask for. */
@@ -59,7 +63,7 @@ void ebb_size_buffers(ebb_draft *draft, int64_t congested_bytes);
 ebb_status ebb_assign_tiers(ebb_draft *draft);
 
 /* Times the fetches, and may postpone writes. */
-ebb_status ebb_time_transfers(ebb_draft *draft);
+void ebb_time_transfers(ebb_draft *draft);
 
 /* On failure `plan` is empty. */
 ebb_status ebb_write_actions(const ebb_draft *draft, ebb_plan *plan);

@@ -9,29 +9,30 @@ typedef enum ebb_direction {
 } ebb_direction;
 
 /* Work is counted in the nanoseconds that it would take with the link to itself. */
-typedef struct ebb_link {
+typedef struct ebb_tier_link {
     double queued_ns[2];
     double done_ns[2];
-} ebb_link;
+} ebb_tier_link;
 
 /* Returns a ticket: the transfer is complete once its line has done that much. */
-static inline double ebb_link_queue(ebb_link *link, ebb_direction line, double work_ns) {
+static inline double ebb_link_queue(ebb_tier_link *link, ebb_direction line, double work_ns) {
     return link->queued_ns[line] += work_ns;
 }
 
-static inline double ebb_link_backlog_ns(const ebb_link *link, int line) {
+static inline double ebb_link_backlog_ns(const ebb_tier_link *link, int line) {
     return link->queued_ns[line] - link->done_ns[line];
 }
 
 /* How long until `ticket` is complete, if nothing else is queued meanwhile. */
-static inline double ebb_link_wait_ns(const ebb_link *link, ebb_direction line, double ticket) {
+static inline double ebb_link_wait_ns(const ebb_tier_link *link, ebb_direction line,
+                                      double ticket) {
     double own_ns = ticket - link->done_ns[line];
     double other_ns = ebb_link_backlog_ns(link, !line);
     /* Rounding must not leave a transfer forever just short of complete. */
     return own_ns < 0.5 ? 0 : own_ns + (other_ns < own_ns ? other_ns : own_ns);
 }
 
-static inline void ebb_link_run(ebb_link *link, double time_ns) {
+static inline void ebb_link_run(ebb_tier_link *link, double time_ns) {
     double backlog_ns[2] = {ebb_link_backlog_ns(link, 0), ebb_link_backlog_ns(link, 1)};
     for (int line = 0; line < 2; line++) {
         double share_ns =

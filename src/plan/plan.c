@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "plan/draft.h"
-#include "plan/simulate.h"
 
 /* The drafts, in order: an ebb_tactic, with its bytes as a share of the room for idle pieces. */
 static const struct {
@@ -97,7 +96,7 @@ static ebb_status redraft(ebb_draft *draft, ebb_plan *plan) {
     ebb_trace_flows(draft);
     ebb_size_buffers(draft, INT64_MAX);
     EBB_TRY(ebb_assign_tiers(draft));
-    EBB_TRY(ebb_time_transfers(draft));
+    ebb_time_transfers(draft);
     return ebb_write_actions(draft, plan);
 }
 
@@ -168,17 +167,23 @@ static ebb_status plan_timeline(const ebb_timeline *timeline, const ebb_plan_opt
                        .moves = calloc(stays, sizeof(ebb_move)),
                        .flows = calloc(points, sizeof(ebb_flow)),
                        .free_bytes = calloc(points, sizeof(int64_t)),
-                       .ranking = calloc(stays, sizeof(uint32_t))};
-    ebb_status status;
-    if (draft.moves && draft.flows && draft.free_bytes && draft.ranking) {
+                       .ranking = calloc(stays, sizeof(uint32_t)),
+                       .next_stays = malloc(stays * sizeof(uint32_t)),
+                       .room = ebb_room_create(timeline->point_count),
+                       .scratch_bytes = calloc(2 * points, sizeof(int64_t))};
+    bool allocated = draft.moves && draft.flows && draft.free_bytes && draft.ranking &&
+                     draft.next_stays && draft.room.nodes && draft.scratch_bytes;
+    ebb_status status = allocated ? EBB_OK : ebb_out_of_memory("the plan");
+    if (status == EBB_OK) {
         status = plan_draft(&draft, plan);
-    } else {
-        status = ebb_out_of_memory("the plan");
     }
     free(draft.moves);
     free(draft.flows);
     free(draft.free_bytes);
     free(draft.ranking);
+    free(draft.next_stays);
+    free(draft.room.nodes);
+    free(draft.scratch_bytes);
     return status;
 }
 

@@ -1,16 +1,18 @@
 #include "plan/room.h"
 
+#include <stdlib.h>
+
 #include "plan/timeline.h"
 
 #define AMPLE (INT64_MAX / 2)
 
-int32_t ebb_room_node_count(int32_t point_count) {
+ebb_room ebb_room_create(int32_t point_count) {
     /* A spare leaf on each side lets every walk start just outside its span. */
     int32_t leaf_count = 4;
     while (leaf_count < point_count + 2) {
         leaf_count *= 2;
     }
-    return 2 * leaf_count;
+    return (ebb_room){malloc(2 * (size_t)leaf_count * sizeof(int64_t)), point_count, leaf_count};
 }
 
 static void lift_least(int64_t *nodes, int32_t node) {
@@ -20,12 +22,12 @@ static void lift_least(int64_t *nodes, int32_t node) {
     nodes[node / 2] += least;
 }
 
-void ebb_room_fill(ebb_room *room, int64_t *nodes, const int64_t *free_bytes, int32_t point_count) {
-    int32_t leaves = ebb_room_node_count(point_count) / 2;
-    *room = (ebb_room){nodes, point_count, leaves};
+void ebb_room_fill(ebb_room *room, const int64_t *free_bytes) {
+    int64_t *nodes = room->nodes;
+    int32_t leaves = room->leaf_count;
     for (int32_t i = 0; i < leaves; i++) {
         nodes[i] = 0;
-        nodes[leaves + i] = i >= 1 && i <= point_count ? free_bytes[i - 1] : AMPLE;
+        nodes[leaves + i] = i >= 1 && i <= room->point_count ? free_bytes[i - 1] : AMPLE;
     }
     for (int32_t node = 2 * leaves - 2; node >= 2; node -= 2) {
         lift_least(nodes, node);

@@ -7,14 +7,15 @@
 /* A binary tree whose leaves are the points. A node holds the least below it, less that of its
  * parent, so the least below a node is the sum from the root down to it. */
 typedef struct ebb_room {
-    int64_t *nodes; /* the caller's: ebb_room_node_count() of them */
+    int64_t *nodes;
     int32_t point_count;
     int32_t leaf_count;
 } ebb_room;
 
-int32_t ebb_room_node_count(int32_t point_count);
+/* Its nodes are the caller's to free, and NULL if there was no memory for them. */
+ebb_room ebb_room_create(int32_t point_count);
 
-void ebb_room_fill(ebb_room *room, int64_t *nodes, const int64_t *free_bytes, int32_t point_count);
+void ebb_room_fill(ebb_room *room, const int64_t *free_bytes);
 
 /* Spans may wrap around, and are from 1 to point_count long. */
 int64_t ebb_room_least(const ebb_room *room, int32_t from, int32_t length);

@@ -1,13 +1,14 @@
 /* Replays a plan the way the runtime follows it. A released piece keeps its memory until that
  * is wanted, and a fetch starts once it finds memory without waiting. */
-#include "plan/simulate.h"
-
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/list.h"
+#include "base/numbers.h"
 #include "plan/check.h"
 #include "plan/link.h"
+#include "plan/timeline.h"
 
 #define MOST_STEPS 5
 #define STEADY_SHARE 1e-4
@@ -31,8 +32,7 @@ enum {
 typedef struct piece_state {
     int64_t size_bytes;
     double tickets[2];
-    struct piece_state *older; /* in the line of its whereabouts, if that has one */
-    struct piece_state *newer;
+    ebb_link in_line;     /* that of its whereabouts, if that has one */
     const ebb_stay *stay; /* its latest in this step */
     whereabouts where;
     uint8_t copy_tier;
@@ -44,8 +44,8 @@ typedef struct simulation {
     const ebb_plan_options *options;
     const ebb_plan *plan;
     piece_state *pieces;
-    piece_state lines[WHEREABOUTS_COUNT]; /* the ends of rings */
-    ebb_link links[EBB_MAX_TIERS];
+    ebb_list lines[WHEREABOUTS_COUNT];
+    ebb_tier_link links[EBB_MAX_TIERS];
     const piece_state *last_exposed[EBB_MAX_TIERS]; /* written last, of what the user can change */
     double ns_per_byte[EBB_MAX_TIERS][2];
     int64_t held_bytes[EBB_MAX_TIERS];
@@ -60,16 +60,8 @@ typedef struct simulation {
     ebb_forecast forecast;
 } simulation;
 
-static void join_line(piece_state *line, piece_state *piece) {
-    piece->newer = line;
-    piece->older = line->older;
-    line->older->newer = piece;
-    line->older = piece;
-}
-
 static piece_state *oldest(simulation *sim, whereabouts where) {
-    piece_state *line = &sim->lines[where];
-    return line->newer == line ? NULL : line->newer;
+    return EBB_ITEM(sim->lines[where].first, piece_state, in_line);
 }
 
 static bool is_released(whereabouts where) {
@@ -86,11 +78,10 @@ static bool has_line(whereabouts where) {
 
 static void move_to(simulation *sim, piece_state *piece, whereabouts where) {
     if (has_line(piece->where)) {
-        piece->older->newer = piece->newer;
-        piece->newer->older = piece->older;
+        ebb_list_remove(&sim->lines[piece->where], &piece->in_line);
     }
     if (has_line(where)) {
-        join_line(&sim->lines[where], piece);
+        ebb_list_append(&sim->lines[where], &piece->in_line);
     }
     sim->held_bytes[0] += (is_in_memory(where) - is_in_memory(piece->where)) * piece->size_bytes;
     piece->where = where;
@@ -307,9 +298,7 @@ static void await_stays(simulation *sim, uint32_t first_stay) {
 static void note_peaks(simulation *sim, uint64_t unmovable_bytes) {
     for (size_t tier = 0; tier < sim->options->tier_count; tier++) {
         uint64_t bytes = (uint64_t)sim->held_bytes[tier] + (tier == 0 ? unmovable_bytes : 0);
-        if (bytes > sim->forecast.peak_bytes[tier]) {
-            sim->forecast.peak_bytes[tier] = bytes;
-        }
+        sim->forecast.peak_bytes[tier] = ebb_max(sim->forecast.peak_bytes[tier], bytes);
     }
 }
 
@@ -393,9 +382,6 @@ static ebb_status run_step(simulation *sim) {
 
 static ebb_status set_up(simulation *sim) {
     const ebb_trace *trace = sim->timeline->trace;
-    for (piece_state *line = sim->lines; line < sim->lines + WHEREABOUTS_COUNT; line++) {
-        line->older = line->newer = line;
-    }
     for (size_t tier = 1; tier < sim->options->tier_count; tier++) {
         sim->ns_per_byte[tier][EBB_READING] = 1e9 / sim->options->tiers[tier].read_bytes_per_s;
         sim->ns_per_byte[tier][EBB_WRITING] = 1e9 / sim->options->tiers[tier].write_bytes_per_s;

@@ -1,10 +1,9 @@
 /* Where pieces go. A copy takes space in its tier from its write until the piece changes or dies,
  * and serves every gap in between. */
-#include <stdlib.h>
+#include <string.h>
 
 #include "base/error.h"
 #include "plan/draft.h"
-#include "plan/room.h"
 
 /* Added to the tier of a copy's gaps, so that the others do not place it again. */
 enum {
@@ -17,18 +16,11 @@ typedef struct copy {
     int32_t length;
 } copy;
 
-typedef struct placer {
-    ebb_draft *draft;
-    uint32_t *next_stays;
-    int64_t *bytes; /* for each point */
-    int64_t *nodes;
-} placer;
-
 /* The copy that serves the gap after stay `index`, which leaves. */
-static copy find_copy(const placer *self, uint32_t index) {
-    const ebb_stay *stays = self->draft->timeline->stays;
-    const ebb_move *moves = self->draft->moves;
-    int32_t points = self->draft->timeline->point_count;
+static copy find_copy(const ebb_draft *draft, uint32_t index) {
+    const ebb_stay *stays = draft->timeline->stays;
+    const ebb_move *moves = draft->moves;
+    int32_t points = draft->timeline->point_count;
     uint32_t written = index;
     while (!ebb_move_writes(&moves[written])) {
         written = stays[written].previous;
@@ -38,85 +30,64 @@ static copy find_copy(const placer *self, uint32_t index) {
     }
     copy found = {written, stays[written].end + moves[written].write_after,
                   ebb_gap_length(&stays[written]) - moves[written].write_after};
-    for (uint32_t i = self->next_stays[written]; !stays[i].dirties; i = self->next_stays[i]) {
+    for (uint32_t i = draft->next_stays[written]; !stays[i].dirties; i = draft->next_stays[i]) {
         found.length += stays[i].until - stays[i].first;
     }
     return found;
 }
 
-static void set_tier(const placer *self, const copy *placed, uint8_t tier) {
+static void set_tier(const ebb_draft *draft, const copy *placed, uint8_t tier) {
     uint32_t i = placed->stay;
     do {
-        self->draft->moves[i].tier = tier;
-        i = self->next_stays[i];
-    } while (i != placed->stay && !self->draft->timeline->stays[i].dirties);
+        draft->moves[i].tier = tier;
+        i = draft->next_stays[i];
+    } while (i != placed->stay && !draft->timeline->stays[i].dirties);
 }
 
 /* Gives `tier` the copies that fit it, the costliest to move first. Says whether all did. */
-static bool fill_tier(const placer *self, uint8_t tier) {
-    const ebb_draft *draft = self->draft;
+static bool fill_tier(ebb_draft *draft, uint8_t tier) {
     int32_t points = draft->timeline->point_count;
     for (int32_t point = 0; point < points; point++) {
-        self->bytes[point] = ebb_tier_bytes(&draft->options->tiers[tier]);
+        draft->scratch_bytes[point] = ebb_tier_bytes(&draft->options->tiers[tier]);
     }
-    ebb_room room;
-    ebb_room_fill(&room, self->nodes, self->bytes, points);
+    ebb_room_fill(&draft->room, draft->scratch_bytes);
     bool all_fit = true;
     for (uint32_t rank = 0; rank < draft->ranked_count; rank++) {
         uint32_t index = draft->ranking[rank];
         if (draft->moves[index].leaves && draft->moves[index].tier == tier) {
-            copy wanted = find_copy(self, index);
+            copy wanted = find_copy(draft, index);
             int64_t size_bytes = draft->timeline->stays[index].size_bytes;
-            bool fits = ebb_room_least(&room, wanted.from, wanted.length) >= size_bytes;
+            bool fits = ebb_room_least(&draft->room, wanted.from, wanted.length) >= size_bytes;
             if (fits) {
-                ebb_room_take(&room, wanted.from, wanted.length, size_bytes);
+                ebb_room_take(&draft->room, wanted.from, wanted.length, size_bytes);
             }
-            set_tier(self, &wanted, fits ? tier + PLACED : tier + 1);
+            set_tier(draft, &wanted, fits ? tier + PLACED : tier + 1);
             all_fit &= fits;
         }
     }
     return all_fit;
 }
 
-static ebb_status report_shortage(const placer *self) {
-    const ebb_draft *draft = self->draft;
+static ebb_status report_shortage(const ebb_draft *draft) {
     const ebb_timeline *timeline = draft->timeline;
     int32_t points = timeline->point_count;
-    for (int32_t point = 0; point <= points; point++) {
-        self->bytes[point] = 0;
-    }
+    memset(draft->scratch_bytes, 0, ((size_t)points + 1) * sizeof(int64_t));
     for (uint32_t i = 0; i < timeline->stay_count; i++) {
         if (draft->moves[i].leaves && draft->moves[i].tier != 0) {
-            copy wanted = find_copy(self, i);
-            ebb_mark_span(self->bytes, points, wanted.from, wanted.length,
+            copy wanted = find_copy(draft, i);
+            ebb_mark_span(draft->scratch_bytes, points, wanted.from, wanted.length,
                           timeline->stays[i].size_bytes);
-            set_tier(self, &wanted, 0);
+            set_tier(draft, &wanted, 0);
         }
     }
-    ebb_integrate(self->bytes, points);
+    ebb_integrate(draft->scratch_bytes, points);
     int64_t peak_bytes = 0;
     for (int32_t point = 0; point < points; point++) {
-        peak_bytes = ebb_greater(peak_bytes, self->bytes[point]);
+        peak_bytes = ebb_greater(peak_bytes, draft->scratch_bytes[point]);
     }
     return ebb_fail(EBB_DISK_FULL,
                     "too little space for what must leave memory: it takes %.0f MiB (%lld bytes)",
                     (double)peak_bytes / 0x1p20, (long long)peak_bytes);
-}
-
-static ebb_status fill_tiers(const placer *self) {
-    ebb_draft *draft = self->draft;
-    for (uint32_t i = 0; i < draft->timeline->stay_count; i++) {
-        self->next_stays[draft->timeline->stays[i].previous] = i;
-    }
-    for (uint8_t tier = 1; tier < (uint8_t)draft->options->tier_count; tier++) {
-        if (fill_tier(self, tier)) {
-            for (uint32_t i = 0; i < draft->timeline->stay_count; i++) {
-                draft->moves[i].tier %= PLACED;
-            }
-            return EBB_OK;
-        }
-    }
-    return report_shortage(self);
 }
 
 ebb_status ebb_assign_tiers(ebb_draft *draft) {
@@ -130,18 +101,16 @@ ebb_status ebb_assign_tiers(ebb_draft *draft) {
         leaving_bytes <= ebb_tier_bytes(&draft->options->tiers[1])) {
         return EBB_OK;
     }
-    uint32_t *next_stays = calloc((size_t)timeline->stay_count + 1, sizeof *next_stays);
-    int64_t *bytes = calloc((size_t)timeline->point_count + 1, sizeof *bytes);
-    int64_t *nodes = calloc((size_t)ebb_room_node_count(timeline->point_count), sizeof *nodes);
-    placer self = {draft, next_stays, bytes, nodes};
-    ebb_status status;
-    if (next_stays && bytes && nodes) {
-        status = fill_tiers(&self);
-    } else {
-        status = ebb_out_of_memory("the plan");
+    for (uint32_t i = 0; i < timeline->stay_count; i++) {
+        draft->next_stays[timeline->stays[i].previous] = i;
     }
-    free(next_stays);
-    free(bytes);
-    free(nodes);
-    return status;
+    for (uint8_t tier = 1; tier < (uint8_t)draft->options->tier_count; tier++) {
+        if (fill_tier(draft, tier)) {
+            for (uint32_t i = 0; i < timeline->stay_count; i++) {
+                draft->moves[i].tier %= PLACED;
+            }
+            return EBB_OK;
+        }
+    }
+    return report_shortage(draft);
 }

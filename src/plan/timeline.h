@@ -37,6 +37,10 @@ ebb_status ebb_timeline_build(const ebb_trace *trace, ebb_timeline *timeline);
 
 void ebb_timeline_free(ebb_timeline *timeline);
 
+/* ebb_simulate() for options that have been checked. */
+ebb_status ebb_simulate_timeline(const ebb_timeline *timeline, const ebb_plan_options *options,
+                                 const ebb_plan *plan, ebb_forecast *forecast);
+
 static inline int64_t ebb_lesser(int64_t a, int64_t b) {
     return a < b ? a : b;
 }

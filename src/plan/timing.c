@@ -1,9 +1,7 @@
 /* When pieces are fetched, and which writes wait. Fetches go first in, first out, so they are a
  * race between a running total of bytes and the memory that is free. */
-#include <stdlib.h>
 #include <string.h>
 
-#include "base/error.h"
 #include "plan/draft.h"
 
 /* Where reads and writes together ask for more memory than is free, the writes get this share. */
@@ -136,17 +134,14 @@ static void time_fetches(ebb_draft *draft, bool of_offloaded, int64_t *allowed_b
     }
 }
 
-ebb_status ebb_time_transfers(ebb_draft *draft) {
+void ebb_time_transfers(ebb_draft *draft) {
     for (uint32_t i = 0; i < draft->timeline->stay_count; i++) {
         draft->moves[i].fetch_ahead = 0;
     }
     if (draft->options->strategy == EBB_STRATEGY_BLOCKING) {
-        return EBB_OK;
+        return;
     }
-    int64_t *bytes = calloc(2 * (size_t)draft->timeline->point_count, sizeof *bytes);
-    if (!bytes) {
-        return ebb_out_of_memory("the plan");
-    }
+    int64_t *bytes = draft->scratch_bytes;
     if (draft->tactic.postpones_writes) {
         find_spare_bytes(draft, bytes);
         postpone_writes(draft, bytes);
@@ -154,6 +149,4 @@ ebb_status ebb_time_transfers(ebb_draft *draft) {
     }
     time_fetches(draft, false, bytes);
     time_fetches(draft, true, bytes);
-    free(bytes);
-    return EBB_OK;
 }
