@@ -1,8 +1,7 @@
 /* What loading a checkpoint needs to get over damaged swap space. */
 #include "memory_object.h"
 
-static PyObject *discard(PyObject *module, PyObject *tuple) {
-    (void)module;
+static PyObject *discard(PyObject *Py_UNUSED(module), PyObject *tuple) {
     ebb_range range;
     if (!ebb_py_range(tuple, &range)) {
         return NULL;
@@ -12,8 +11,7 @@ static PyObject *discard(PyObject *module, PyObject *tuple) {
     return ebb_py_none_or_raise(status);
 }
 
-static PyObject *is_damaged(PyObject *module, PyObject *address) {
-    (void)module;
+static PyObject *is_damaged(PyObject *Py_UNUSED(module), PyObject *address) {
     void *storage = NULL;
     if (!ebb_py_address(address, &storage)) {
         return NULL;

@@ -5,6 +5,7 @@
 #include "base/numbers.h"
 #include "io/queue_files.h"
 #include "io/sweep.h"
+#include "os/cpu.h"
 
 #define MOST_SWEPT_BYTES (512 * EBB_MIB)
 #define SWEEP_LIMIT_NS 500000000
@@ -52,8 +53,7 @@ static ebb_status examine(const char *folder, findings *found) {
     return status;
 }
 
-static PyObject *examine_folder(PyObject *module, PyObject *path) {
-    (void)module;
+static PyObject *examine_folder(PyObject *Py_UNUSED(module), PyObject *path) {
     PyObject *name = NULL;
     if (!PyUnicode_FSConverter(path, &name)) {
         return NULL;
@@ -74,9 +74,7 @@ static PyObject *examine_folder(PyObject *module, PyObject *path) {
                          ebb_sweep_bytes_per_s(&found.read));
 }
 
-static PyObject *has_openmp(PyObject *module, PyObject *unused) {
-    (void)module;
-    (void)unused;
+static PyObject *has_openmp(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
 #ifdef _OPENMP
     Py_RETURN_TRUE;
 #else
@@ -84,7 +82,12 @@ static PyObject *has_openmp(PyObject *module, PyObject *unused) {
 #endif
 }
 
+static PyObject *instruction_set(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    return PyUnicode_FromString(ebb_isa_name(ebb_os_best_isa()));
+}
+
 PyMethodDef ebb_py_doctor_methods[] = {
     {"examine_folder", examine_folder, METH_O, "Opens a disk queue in a folder, and times it."},
     {"has_openmp", has_openmp, METH_NOARGS, "Whether the kernels were built with OpenMP."},
+    {"instruction_set", instruction_set, METH_NOARGS, "The instruction set that the kernels use."},
     {NULL, NULL, 0, NULL}};

@@ -40,8 +40,7 @@ static int parse_layout(PyObject *tuple, void *address) {
                             &layout->slot_rows);
 }
 
-static PyObject *check_router(PyObject *module, PyObject *tuple) {
-    (void)module;
+static PyObject *check_router(PyObject *Py_UNUSED(module), PyObject *tuple) {
     ebb_moe_router router;
     if (!parse_router(tuple, &router)) {
         return NULL;
@@ -49,8 +48,7 @@ static PyObject *check_router(PyObject *module, PyObject *tuple) {
     return ebb_py_none_or_raise(ebb_moe_check_router(&router));
 }
 
-static PyObject *route(PyObject *module, PyObject *args) {
-    (void)module;
+static PyObject *route(PyObject *Py_UNUSED(module), PyObject *args) {
     ebb_moe_router router;
     ebb_moe_matrix logits;
     ebb_moe_routing routing;
@@ -63,8 +61,7 @@ static PyObject *route(PyObject *module, PyObject *args) {
     return ebb_py_none_or_raise(status);
 }
 
-static PyObject *route_backward(PyObject *module, PyObject *args) {
-    (void)module;
+static PyObject *route_backward(PyObject *Py_UNUSED(module), PyObject *args) {
     ebb_moe_router router;
     ebb_moe_matrix logits;
     ebb_moe_routing routing;
@@ -81,8 +78,7 @@ static PyObject *route_backward(PyObject *module, PyObject *args) {
     return ebb_py_none_or_raise(status);
 }
 
-static PyObject *sort(PyObject *module, PyObject *args) {
-    (void)module;
+static PyObject *sort(PyObject *Py_UNUSED(module), PyObject *args) {
     ebb_moe_routing routing;
     ebb_moe_layout layout;
     if (!PyArg_ParseTuple(args, "O&O&", parse_routing, &routing, parse_layout, &layout)) {
@@ -109,18 +105,15 @@ static PyObject *move_rows(row_mover *move, PyObject *args) {
     return ebb_py_none_or_raise(status);
 }
 
-static PyObject *permute(PyObject *module, PyObject *args) {
-    (void)module;
+static PyObject *permute(PyObject *Py_UNUSED(module), PyObject *args) {
     return move_rows(ebb_moe_permute, args);
 }
 
-static PyObject *permute_backward(PyObject *module, PyObject *args) {
-    (void)module;
+static PyObject *permute_backward(PyObject *Py_UNUSED(module), PyObject *args) {
     return move_rows(ebb_moe_permute_backward, args);
 }
 
-static PyObject *unpermute(PyObject *module, PyObject *args) {
-    (void)module;
+static PyObject *unpermute(PyObject *Py_UNUSED(module), PyObject *args) {
     ebb_moe_matrix rows;
     void *slot_rows;
     void *weights;
@@ -135,8 +128,7 @@ static PyObject *unpermute(PyObject *module, PyObject *args) {
     return ebb_py_none_or_raise(status);
 }
 
-static PyObject *unpermute_backward(PyObject *module, PyObject *args) {
-    (void)module;
+static PyObject *unpermute_backward(PyObject *Py_UNUSED(module), PyObject *args) {
     ebb_moe_matrix grad_tokens;
     ebb_moe_matrix rows;
     void *slot_rows;
@@ -156,8 +148,7 @@ static PyObject *unpermute_backward(PyObject *module, PyObject *args) {
     return ebb_py_none_or_raise(status);
 }
 
-static PyObject *place_experts(PyObject *module, PyObject *args) {
-    (void)module;
+static PyObject *place_experts(PyObject *Py_UNUSED(module), PyObject *args) {
     void *loads;
     size_t num_experts;
     size_t num_ranks;

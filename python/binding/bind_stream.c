@@ -3,8 +3,7 @@
 
 #include "io/stream.h"
 
-static PyObject *stream_start(PyObject *module, PyObject *arguments) {
-    (void)module;
+static PyObject *stream_start(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *path;
     size_t size_bytes;
     int create;
@@ -18,8 +17,7 @@ static PyObject *stream_start(PyObject *module, PyObject *arguments) {
     return status == EBB_OK ? PyLong_FromVoidPtr(stream) : ebb_py_raise(status);
 }
 
-static PyObject *stream_move(PyObject *module, PyObject *arguments) {
-    (void)module;
+static PyObject *stream_move(PyObject *Py_UNUSED(module), PyObject *arguments) {
     void *stream, *data;
     size_t size_bytes;
     int write;
@@ -33,16 +31,14 @@ static PyObject *stream_move(PyObject *module, PyObject *arguments) {
     return ebb_py_none_or_raise(status);
 }
 
-static PyObject *stream_take_crc32c(PyObject *module, PyObject *address) {
-    (void)module;
+static PyObject *stream_take_crc32c(PyObject *Py_UNUSED(module), PyObject *address) {
     void *stream;
     return ebb_py_address(address, &stream)
                ? PyLong_FromUnsignedLong(ebb_stream_take_crc32c(stream))
                : NULL;
 }
 
-static PyObject *stream_close(PyObject *module, PyObject *arguments) {
-    (void)module;
+static PyObject *stream_close(PyObject *Py_UNUSED(module), PyObject *arguments) {
     void *stream;
     int finish;
     if (!PyArg_ParseTuple(arguments, "O&p", ebb_py_address, &stream, &finish)) {
