@@ -7,8 +7,8 @@
 #include "os/thread.h"
 
 typedef struct crew {
-    ebb_schedule *schedule;
-    pthread_mutex_t lock; /* taken before the schedule's */
+    ebb_backlog *backlog;
+    pthread_mutex_t lock; /* taken before the backlog's */
     pthread_cond_t work;
     bool stopping;
     uint32_t worker_count;
@@ -16,10 +16,10 @@ typedef struct crew {
 } crew;
 
 static int64_t attempt(const ebb_transfer *transfer) {
-    int descriptor = transfer->extent.file->descriptor;
+    int descriptor = transfer->range.file->descriptor;
     char *buffer = transfer->buffer + transfer->moved_bytes;
-    size_t size_bytes = transfer->extent.size_bytes - transfer->moved_bytes;
-    uint64_t offset = transfer->extent.offset + transfer->moved_bytes;
+    size_t size_bytes = transfer->range.size_bytes - transfer->moved_bytes;
+    uint64_t offset = transfer->range.offset + transfer->moved_bytes;
     return transfer->direction == EBB_READ
                ? ebb_os_file_read(descriptor, buffer, size_bytes, offset)
                : ebb_os_file_write(descriptor, buffer, size_bytes, offset);
@@ -27,11 +27,11 @@ static int64_t attempt(const ebb_transfer *transfer) {
 
 /* Sleeps until there is a transfer. False when it is time to stop. */
 static bool await_transfer(crew *self, ebb_transfer *transfer) {
-    if (ebb_schedule_take(self->schedule, transfer)) {
+    if (ebb_backlog_take(self->backlog, transfer)) {
         return true;
     }
     pthread_mutex_lock(&self->lock);
-    while (!self->stopping && !ebb_schedule_take(self->schedule, transfer)) {
+    while (!self->stopping && !ebb_backlog_take(self->backlog, transfer)) {
         pthread_cond_wait(&self->work, &self->lock);
     }
     bool taken = !self->stopping;
@@ -55,7 +55,7 @@ static void *work(void *engine) {
         wake(self);
         while (!ebb_transfer_advance(&transfer, attempt(&transfer))) {
         }
-        ebb_schedule_finish(self->schedule, &transfer);
+        ebb_backlog_finish(self->backlog, &transfer);
     }
     return NULL;
 }
@@ -74,12 +74,12 @@ static void stop(void *engine) {
     free(self);
 }
 
-static ebb_status start(ebb_schedule *schedule, uint32_t threads, void **engine) {
+static ebb_status start(ebb_backlog *backlog, uint32_t threads, void **engine) {
     crew *self = calloc(1, sizeof *self + threads * sizeof *self->workers);
     if (!self) {
         return ebb_out_of_memory("the disk threads");
     }
-    self->schedule = schedule;
+    self->backlog = backlog;
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->work, NULL);
     for (; self->worker_count < threads; self->worker_count++) {

@@ -15,7 +15,7 @@
 #include "os/thread.h"
 
 typedef struct service {
-    ebb_schedule *schedule;
+    ebb_backlog *backlog;
     ebb_os_ring *ring;
     pthread_t thread;
     atomic_bool stopping;
@@ -26,22 +26,22 @@ typedef struct service {
 } service;
 
 static void attempt(service *self, ebb_transfer *transfer) {
-    const ebb_extent *extent = &transfer->extent;
+    const ebb_file_range *range = &transfer->range;
     size_t moved_bytes = transfer->moved_bytes;
-    ebb_os_ring_add(self->ring, transfer->direction == EBB_WRITE, extent->file->descriptor,
-                    transfer->buffer + moved_bytes, extent->size_bytes - moved_bytes,
-                    extent->offset + moved_bytes, transfer);
+    ebb_os_ring_add(self->ring, transfer->direction == EBB_WRITE, range->file->descriptor,
+                    transfer->buffer + moved_bytes, range->size_bytes - moved_bytes,
+                    range->offset + moved_bytes, transfer);
 }
 
 static void fill_ring(service *self) {
     while (self->spare_count > 0 &&
-           ebb_schedule_take(self->schedule, self->spares[self->spare_count - 1])) {
+           ebb_backlog_take(self->backlog, self->spares[self->spare_count - 1])) {
         attempt(self, self->spares[--self->spare_count]);
     }
 }
 
 static void finish(service *self, ebb_transfer *transfer) {
-    ebb_schedule_finish(self->schedule, transfer);
+    ebb_backlog_finish(self->backlog, transfer);
     self->spares[self->spare_count++] = transfer;
 }
 
@@ -125,14 +125,14 @@ static ebb_status launch(service *self, uint32_t depth) {
     return EBB_OK;
 }
 
-static ebb_status start(ebb_schedule *schedule, uint32_t threads, void **engine) {
+static ebb_status start(ebb_backlog *backlog, uint32_t threads, void **engine) {
     (void)threads;
-    service *self = calloc(1, sizeof *self + schedule->most_in_flight * sizeof *self->transfers);
+    service *self = calloc(1, sizeof *self + backlog->most_in_flight * sizeof *self->transfers);
     if (!self) {
         return ebb_out_of_memory("the io_uring engine");
     }
-    self->schedule = schedule;
-    ebb_status status = launch(self, schedule->most_in_flight);
+    self->backlog = backlog;
+    ebb_status status = launch(self, backlog->most_in_flight);
     if (status != EBB_OK) {
         release(self);
         return status;
@@ -162,8 +162,8 @@ const ebb_engine_table ebb_uring_engine = {
 
 #else
 
-static ebb_status refuse(ebb_schedule *schedule, uint32_t threads, void **engine) {
-    (void)schedule;
+static ebb_status refuse(ebb_backlog *backlog, uint32_t threads, void **engine) {
+    (void)backlog;
     (void)threads;
     (void)engine;
     return ebb_fail(EBB_UNSUPPORTED, "Ebbtide was built without liburing, which io_uring needs");

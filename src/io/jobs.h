@@ -1,5 +1,5 @@
 /* The table of requests that have a ticket. Jobs never move, so that ebb_jobs_running() needs no
- * lock; the other functions need the schedule's. */
+ * lock; the other functions need the backlog's. */
 #ifndef EBB_IO_JOBS_H
 #define EBB_IO_JOBS_H
 

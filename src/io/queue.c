@@ -1,4 +1,4 @@
-/* The disk queue's interface: checks arguments, and ties files, schedule and engine together. */
+/* The disk queue's interface: checks arguments, and ties files, backlog and engine together. */
 #include "ebbtide/queue.h"
 
 #include <inttypes.h>
@@ -24,7 +24,7 @@
 struct ebb_queue {
     ebb_stripes stripes;
     ebb_queue_info info; /* the members that never change */
-    ebb_schedule schedule;
+    ebb_backlog backlog;
     const ebb_engine_table *table;
     void *engine;
     uint32_t gathered_count; /* requests that the engine may be sleeping through */
@@ -97,7 +97,7 @@ static ebb_status choose_sizes(ebb_queue *queue, const ebb_queue_options *option
 }
 
 static ebb_status try_engine(ebb_queue *queue, const ebb_engine_table *table) {
-    EBB_TRY(table->start(&queue->schedule, queue->info.threads, &queue->engine));
+    EBB_TRY(table->start(&queue->backlog, queue->info.threads, &queue->engine));
     queue->table = table;
     queue->info.engine = table->kind;
     return EBB_OK;
@@ -118,11 +118,11 @@ static ebb_status start_engine(ebb_queue *queue, ebb_engine wanted) {
 static ebb_status set_up(ebb_queue *queue, const ebb_queue_options *options) {
     EBB_TRY(open_files(queue, options));
     EBB_TRY(choose_sizes(queue, options));
-    ebb_schedule_init(&queue->schedule, &queue->stripes, queue->info.block_bytes,
-                      queue->info.depth * (uint32_t)options->folder_count);
+    ebb_backlog_init(&queue->backlog, &queue->stripes, queue->info.block_bytes,
+                     queue->info.depth * (uint32_t)options->folder_count);
     ebb_status status = start_engine(queue, options->engine);
     if (status != EBB_OK) {
-        ebb_schedule_destroy(&queue->schedule);
+        ebb_backlog_destroy(&queue->backlog);
     }
     return status;
 }
@@ -152,9 +152,9 @@ void ebb_queue_close(ebb_queue *queue) {
     }
     if (queue->table) {
         ebb_queue_start_gathered(queue);
-        ebb_schedule_drain(&queue->schedule);
+        ebb_backlog_drain(&queue->backlog);
         queue->table->stop(queue->engine);
-        ebb_schedule_destroy(&queue->schedule);
+        ebb_backlog_destroy(&queue->backlog);
     }
     for (size_t i = 0; i < queue->stripes.file_count; i++) {
         ebb_swap_file_close(&queue->stripes.files[i]);
@@ -172,7 +172,7 @@ ebb_status ebb_queue_reserve(ebb_queue *queue, uint64_t offset, uint64_t size_by
     EBB_TRY(ebb_check_given(queue, "the queue"));
     EBB_TRY(check_range(offset, size_bytes));
     for (size_t i = 0; i < queue->stripes.file_count; i++) {
-        ebb_extent part = ebb_stripes_part(&queue->stripes, i, offset, size_bytes);
+        ebb_file_range part = ebb_stripes_part(&queue->stripes, i, offset, size_bytes);
         if (part.size_bytes > 0) {
             EBB_TRY(ebb_swap_file_reserve(part.file, part.offset, part.size_bytes));
         }
@@ -193,7 +193,7 @@ static ebb_status check_request(const ebb_queue *queue, const ebb_request *reque
 
 static void expect_write(ebb_queue *queue, const ebb_request *request) {
     for (size_t i = 0; i < queue->stripes.file_count; i++) {
-        ebb_extent part =
+        ebb_file_range part =
             ebb_stripes_part(&queue->stripes, i, request->offset, request->size_bytes);
         if (part.size_bytes > 0) {
             ebb_swap_file_expect_write(part.file, part.offset + part.size_bytes);
@@ -215,7 +215,7 @@ static ebb_status enqueue(ebb_queue *queue, const ebb_request *requests, size_t 
             expect_write(queue, &requests[i]);
         }
     }
-    return ebb_schedule_add(&queue->schedule, requests, count, tickets, room);
+    return ebb_backlog_add(&queue->backlog, requests, count, tickets, room);
 }
 
 ebb_status ebb_queue_submit(ebb_queue *queue, const ebb_request *requests, size_t count,
@@ -246,29 +246,29 @@ void ebb_queue_start_gathered(ebb_queue *queue) {
 }
 
 bool ebb_queue_done(ebb_queue *queue, ebb_ticket ticket) {
-    return !queue || !ebb_jobs_running(&queue->schedule.jobs, ticket);
+    return !queue || !ebb_jobs_running(&queue->backlog.jobs, ticket);
 }
 
 ebb_status ebb_queue_wait(ebb_queue *queue, ebb_ticket ticket) {
     EBB_TRY(ebb_check_given(queue, "the queue"));
-    return ebb_schedule_wait(&queue->schedule, ticket);
+    return ebb_backlog_wait(&queue->backlog, ticket);
 }
 
 ebb_status ebb_queue_describe(ebb_queue *queue, ebb_queue_info *info) {
     EBB_TRY(ebb_check_given(queue, "the queue"));
     ebb_queue_info ours = queue->info;
-    ebb_schedule_count(&queue->schedule, &ours);
+    ebb_backlog_count(&queue->backlog, &ours);
     return ebb_options_fill(info, &ours, sizeof ours, "ebb_queue_info");
 }
 
 ebb_file_place ebb_queue_locate(const ebb_queue *queue, uint64_t offset) {
-    ebb_extent extent = ebb_stripes_locate(&queue->stripes, offset);
-    return (ebb_file_place){.descriptor = extent.file->descriptor, .offset = extent.offset};
+    ebb_file_range range = ebb_stripes_locate(&queue->stripes, offset);
+    return (ebb_file_place){.descriptor = range.file->descriptor, .offset = range.offset};
 }
 
 void ebb_queue_discard(ebb_queue *queue, uint64_t offset, uint64_t size_bytes) {
     for (size_t i = 0; i < queue->stripes.file_count; i++) {
-        ebb_extent part = ebb_stripes_part(&queue->stripes, i, offset, size_bytes);
+        ebb_file_range part = ebb_stripes_part(&queue->stripes, i, offset, size_bytes);
         if (part.size_bytes > 0) {
             (void)ebb_os_file_punch(part.file->descriptor, part.offset, part.size_bytes);
         }

@@ -1,4 +1,4 @@
-/* What the block store needs of a queue and its files, beyond the public interface. */
+/* What the memories need of a disk queue and its files, beyond the public interface. */
 #ifndef EBB_IO_QUEUE_FILES_H
 #define EBB_IO_QUEUE_FILES_H
 

@@ -9,17 +9,17 @@ static uint64_t bytes_before(const ebb_stripes *stripes, size_t file_index, uint
     return offset / row_bytes * stripes->stripe_bytes + ebb_min(in_last_row, stripes->stripe_bytes);
 }
 
-ebb_extent ebb_stripes_locate(const ebb_stripes *stripes, uint64_t offset) {
+ebb_file_range ebb_stripes_locate(const ebb_stripes *stripes, uint64_t offset) {
     size_t file_index = offset / stripes->stripe_bytes % stripes->file_count;
-    return (ebb_extent){.file = &stripes->files[file_index],
-                        .offset = bytes_before(stripes, file_index, offset),
-                        .size_bytes = stripes->stripe_bytes - offset % stripes->stripe_bytes};
+    return (ebb_file_range){.file = &stripes->files[file_index],
+                            .offset = bytes_before(stripes, file_index, offset),
+                            .size_bytes = stripes->stripe_bytes - offset % stripes->stripe_bytes};
 }
 
-ebb_extent ebb_stripes_part(const ebb_stripes *stripes, size_t file_index, uint64_t offset,
-                            uint64_t size_bytes) {
+ebb_file_range ebb_stripes_part(const ebb_stripes *stripes, size_t file_index, uint64_t offset,
+                                uint64_t size_bytes) {
     uint64_t start = bytes_before(stripes, file_index, offset);
     uint64_t end = bytes_before(stripes, file_index, offset + size_bytes);
-    return (ebb_extent){
+    return (ebb_file_range){
         .file = &stripes->files[file_index], .offset = start, .size_bytes = end - start};
 }

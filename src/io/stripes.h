@@ -11,17 +11,17 @@ typedef struct ebb_stripes {
 } ebb_stripes;
 
 /* Consecutive bytes of one file. */
-typedef struct ebb_extent {
+typedef struct ebb_file_range {
     ebb_swap_file *file;
     uint64_t offset;
     uint64_t size_bytes;
-} ebb_extent;
+} ebb_file_range;
 
 /* From `offset` to the end of its stripe. */
-ebb_extent ebb_stripes_locate(const ebb_stripes *stripes, uint64_t offset);
+ebb_file_range ebb_stripes_locate(const ebb_stripes *stripes, uint64_t offset);
 
 /* The part of a range that lies in one file. It may be empty. */
-ebb_extent ebb_stripes_part(const ebb_stripes *stripes, size_t file_index, uint64_t offset,
-                            uint64_t size_bytes);
+ebb_file_range ebb_stripes_part(const ebb_stripes *stripes, size_t file_index, uint64_t offset,
+                                uint64_t size_bytes);
 
 #endif

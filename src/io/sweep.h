@@ -1,4 +1,4 @@
-/* Measures a disk by sweeping over the start of a queue with one folder, as fast as it can. */
+/* Measures a disk by sweeping over the start of a disk queue with one folder, as fast as it can. */
 #ifndef EBB_IO_SWEEP_H
 #define EBB_IO_SWEEP_H
 

@@ -9,7 +9,7 @@ typedef struct ebb_transfer {
     struct ebb_job *job;
     ebb_direction direction;
     char *buffer;
-    ebb_extent extent;
+    ebb_file_range range;
     size_t moved_bytes;
     uint32_t retries;
     int errnum; /* why it failed, or 0 */

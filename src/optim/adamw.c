@@ -41,7 +41,7 @@ static ebb_status check_below(const char *name, double value, double limit) {
                     value);
 }
 
-/* A schedule may take these below zero, and PyTorch goes along. */
+/* A learning rate schedule may take these below zero, and PyTorch goes along. */
 static ebb_status check_finite(const char *name, double value) {
     return isfinite(value) ? EBB_OK
                            : ebb_fail(EBB_INVALID, "%s must be finite; it is %g", name, value);

@@ -1,4 +1,4 @@
-/* Replays a plan the way the runtime follows it. A released piece keeps its memory until that
+/* Replays a plan the way the scheduler follows it. A released piece keeps its memory until that
  * is wanted, and a fetch starts once it finds memory without waiting. */
 #include <math.h>
 #include <stdlib.h>

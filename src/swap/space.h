@@ -7,7 +7,7 @@
 #include "base/size_class.h"
 #include "ebbtide/queue.h"
 
-/* The queue's stripe. No chunk is larger, and none crosses from one stripe into the next. */
+/* The disk queue's stripe. No chunk is larger, and none crosses from one stripe into the next. */
 #define EBB_STRIPE_BYTES (32 * EBB_MIB)
 
 typedef struct ebb_extent {
@@ -50,7 +50,7 @@ void ebb_space_tidy(ebb_space *space);
 void ebb_space_before_fork(ebb_space *space);
 void ebb_space_after_fork(ebb_space *space);
 
-/* Frees the bookkeeping, once every extent has been dropped. Leaves the queue alone. */
+/* Frees the bookkeeping, once every extent has been dropped. Leaves the disk queue alone. */
 void ebb_space_free(ebb_space *space);
 
 #endif

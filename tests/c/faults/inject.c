@@ -242,8 +242,8 @@ void *__wrap_ebb_os_ring_reap(ebb_os_ring *ring, int64_t *result) {
     if (done && *result == -EBADF) {
         *result = armed_kind == FAULT_EIO ? -EIO : armed_kind == FAULT_ENOSPC ? -ENOSPC : -EINTR;
     } else if (done) {
-        flip(done->direction == EBB_WRITE, done->extent.file->descriptor,
-             done->buffer + done->moved_bytes, *result, done->extent.offset + done->moved_bytes);
+        flip(done->direction == EBB_WRITE, done->range.file->descriptor,
+             done->buffer + done->moved_bytes, *result, done->range.offset + done->moved_bytes);
     }
     return done;
 }

@@ -1,6 +1,6 @@
 ebb_test(queue SOURCES rig.c)
 ebb_test(queue_arguments SOURCES rig.c)
-ebb_test(schedule)
+ebb_test(backlog)
 ebb_test(transfer_faults SOURCES rig.c
          WRAP ebb_os_file_read ebb_os_file_write ebb_os_file_write_out ebb_os_ring_add
               ebb_os_ring_enter ebb_os_ring_reap ebb_os_thread_nap)

@@ -1,7 +1,7 @@
 /* The order of transfers, with the test playing the engine. */
 #include <errno.h>
 
-#include "io/schedule.h"
+#include "io/backlog.h"
 #include "testing.h"
 
 enum {
@@ -13,41 +13,41 @@ static char memory[LONG_LINE * BLOCK];
 static ebb_swap_file file = {.folder = "here", .descriptor = -1};
 static const ebb_stripes stripes = {.files = &file, .file_count = 1, .stripe_bytes = BLOCK};
 
-static ebb_ticket add(ebb_schedule *schedule, ebb_direction direction, size_t blocks) {
+static ebb_ticket add(ebb_backlog *backlog, ebb_direction direction, size_t blocks) {
     ebb_request request = {direction, memory, blocks * BLOCK, 0};
     ebb_ticket ticket = 0;
     bool room = false;
-    assert_ok(ebb_schedule_add(schedule, &request, 1, &ticket, &room));
+    assert_ok(ebb_backlog_add(backlog, &request, 1, &ticket, &room));
     return ticket;
 }
 
-static ebb_transfer take(ebb_schedule *schedule) {
+static ebb_transfer take(ebb_backlog *backlog) {
     ebb_transfer transfer;
-    assert_true(ebb_schedule_take(schedule, &transfer));
+    assert_true(ebb_backlog_take(backlog, &transfer));
     return transfer;
 }
 
 /* One direction fills the depth and has a long line; then the other arrives with one as long. */
 static void expect_even_shares(uint32_t depth, ebb_direction early) {
-    ebb_schedule schedule;
-    ebb_schedule_init(&schedule, &stripes, BLOCK, depth);
+    ebb_backlog backlog;
+    ebb_backlog_init(&backlog, &stripes, BLOCK, depth);
     ebb_transfer flying[4];
     ebb_transfer one_too_many;
-    add(&schedule, early, LONG_LINE);
+    add(&backlog, early, LONG_LINE);
     for (size_t i = 0; i < depth; i++) {
-        flying[i] = take(&schedule);
+        flying[i] = take(&backlog);
     }
-    add(&schedule, !early, LONG_LINE);
+    add(&backlog, !early, LONG_LINE);
     size_t late_count = 0;
     for (size_t i = 0; i < 48; i++) {
-        assert_false(ebb_schedule_take(&schedule, &one_too_many));
-        ebb_schedule_finish(&schedule, &flying[i % depth]);
-        flying[i % depth] = take(&schedule);
+        assert_false(ebb_backlog_take(&backlog, &one_too_many));
+        ebb_backlog_finish(&backlog, &flying[i % depth]);
+        flying[i % depth] = take(&backlog);
         late_count += flying[i % depth].direction != early;
         assert_true(late_count > 0);
     }
     assert_in_range(late_count, 23, 25);
-    ebb_schedule_destroy(&schedule);
+    ebb_backlog_destroy(&backlog);
 }
 
 static void neither_direction_starves(void **state) {
@@ -60,37 +60,37 @@ static void neither_direction_starves(void **state) {
 
 static void a_line_is_first_in_first_out(void **state) {
     (void)state;
-    ebb_schedule schedule;
-    ebb_schedule_init(&schedule, &stripes, BLOCK, 1);
+    ebb_backlog backlog;
+    ebb_backlog_init(&backlog, &stripes, BLOCK, 1);
     ebb_ticket tickets[600]; /* more than the first segment of jobs */
     for (size_t i = 0; i < 600; i++) {
-        tickets[i] = add(&schedule, EBB_READ, 2);
+        tickets[i] = add(&backlog, EBB_READ, 2);
     }
     for (size_t i = 0; i < 2 * 600; i++) {
-        ebb_transfer transfer = take(&schedule);
+        ebb_transfer transfer = take(&backlog);
         assert_ptr_equal(transfer.buffer, memory + i % 2 * BLOCK);
-        ebb_schedule_finish(&schedule, &transfer);
-        assert_int_equal(ebb_jobs_running(&schedule.jobs, tickets[i / 2]), i % 2 == 0);
+        ebb_backlog_finish(&backlog, &transfer);
+        assert_int_equal(ebb_jobs_running(&backlog.jobs, tickets[i / 2]), i % 2 == 0);
     }
-    ebb_schedule_destroy(&schedule);
+    ebb_backlog_destroy(&backlog);
 }
 
 static void a_failed_request_ends_only_when_its_buffer_is_left_alone(void **state) {
     (void)state;
-    ebb_schedule schedule;
-    ebb_schedule_init(&schedule, &stripes, BLOCK, 2);
-    ebb_ticket doomed = add(&schedule, EBB_READ, LONG_LINE);
-    ebb_ticket next = add(&schedule, EBB_READ, 1);
-    ebb_transfer first = take(&schedule);
-    ebb_transfer second = take(&schedule);
+    ebb_backlog backlog;
+    ebb_backlog_init(&backlog, &stripes, BLOCK, 2);
+    ebb_ticket doomed = add(&backlog, EBB_READ, LONG_LINE);
+    ebb_ticket next = add(&backlog, EBB_READ, 1);
+    ebb_transfer first = take(&backlog);
+    ebb_transfer second = take(&backlog);
     first.errnum = EIO;
-    ebb_schedule_finish(&schedule, &first);
-    assert_true(ebb_jobs_running(&schedule.jobs, doomed));
-    assert_int_equal(take(&schedule).job->ticket, next);
+    ebb_backlog_finish(&backlog, &first);
+    assert_true(ebb_jobs_running(&backlog.jobs, doomed));
+    assert_int_equal(take(&backlog).job->ticket, next);
     second.errnum = EBADF;
-    ebb_schedule_finish(&schedule, &second);
-    assert_fails(ebb_schedule_wait(&schedule, doomed), EBB_IO, strerror(EIO));
-    ebb_schedule_destroy(&schedule);
+    ebb_backlog_finish(&backlog, &second);
+    assert_fails(ebb_backlog_wait(&backlog, doomed), EBB_IO, strerror(EIO));
+    ebb_backlog_destroy(&backlog);
 }
 
 int main(void) {

@@ -1,7 +1,7 @@
 /* Who goes next: keeps the two lines of requests, cuts them into transfers for an engine, and
  * tells those who wait. Makes no system call under its lock. Any thread may call it. */
-#ifndef EBB_IO_SCHEDULE_H
-#define EBB_IO_SCHEDULE_H
+#ifndef EBB_IO_BACKLOG_H
+#define EBB_IO_BACKLOG_H
 
 #include "io/jobs.h"
 
@@ -14,7 +14,7 @@ typedef struct ebb_line {
     uint64_t busy_ns;
 } ebb_line;
 
-typedef struct ebb_schedule {
+typedef struct ebb_backlog {
     const ebb_stripes *stripes;
     size_t block_bytes;
     uint32_t most_in_flight;
@@ -24,25 +24,25 @@ typedef struct ebb_schedule {
     ebb_line lines[2]; /* by ebb_direction */
     ebb_direction served_last;
     uint64_t counted_ns; /* busy time has been counted up to here */
-} ebb_schedule;
+} ebb_backlog;
 
-void ebb_schedule_init(ebb_schedule *schedule, const ebb_stripes *stripes, size_t block_bytes,
-                       uint32_t most_in_flight);
-void ebb_schedule_destroy(ebb_schedule *schedule);
+void ebb_backlog_init(ebb_backlog *backlog, const ebb_stripes *stripes, size_t block_bytes,
+                      uint32_t most_in_flight);
+void ebb_backlog_destroy(ebb_backlog *backlog);
 
 /* Queues all of the requests or none. `*room` tells whether a transfer could start now; if not,
  * the engine will come back by itself when one ends. */
-ebb_status ebb_schedule_add(ebb_schedule *schedule, const ebb_request *requests, size_t count,
-                            ebb_ticket *tickets, bool *room);
+ebb_status ebb_backlog_add(ebb_backlog *backlog, const ebb_request *requests, size_t count,
+                           ebb_ticket *tickets, bool *room);
 
 /* For the engine: hands out the next transfer, if there is one and room for it; takes it back. */
-bool ebb_schedule_take(ebb_schedule *schedule, ebb_transfer *transfer);
-void ebb_schedule_finish(ebb_schedule *schedule, const ebb_transfer *transfer);
+bool ebb_backlog_take(ebb_backlog *backlog, ebb_transfer *transfer);
+void ebb_backlog_finish(ebb_backlog *backlog, const ebb_transfer *transfer);
 
-ebb_status ebb_schedule_wait(ebb_schedule *schedule, ebb_ticket ticket);
-void ebb_schedule_drain(ebb_schedule *schedule);
+ebb_status ebb_backlog_wait(ebb_backlog *backlog, ebb_ticket ticket);
+void ebb_backlog_drain(ebb_backlog *backlog);
 
 /* Fills in the counts of bytes and time. */
-void ebb_schedule_count(ebb_schedule *schedule, ebb_queue_info *info);
+void ebb_backlog_count(ebb_backlog *backlog, ebb_queue_info *info);
 
 #endif
