@@ -1,4 +1,5 @@
 /* The device interface on NVIDIA's driver API. */
+#include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -16,6 +17,76 @@ typedef struct cuda_device {
     _Atomic ebb_cu_result failure_to_leave;
 } cuda_device;
 
+static ebb_status status_of(ebb_cu_result result) {
+    switch (result) {
+    case EBB_CUDA_ERROR_OUT_OF_MEMORY:
+        return EBB_NO_MEMORY;
+    case EBB_CUDA_ERROR_NOT_PERMITTED:
+    case EBB_CUDA_ERROR_NOT_SUPPORTED:
+        return EBB_UNSUPPORTED;
+    default:
+        return EBB_IO;
+    }
+}
+
+/* Turns the result of the driver's function `call` into a status, with a message if it failed. */
+static ebb_status check(const ebb_cuda_driver *driver, const char *call, ebb_cu_result result) {
+    if (result == EBB_CUDA_SUCCESS) {
+        return EBB_OK;
+    }
+    const char *name = NULL;
+    const char *words = NULL;
+    if (driver->cuGetErrorName(result, &name) != EBB_CUDA_SUCCESS ||
+        driver->cuGetErrorString(result, &words) != EBB_CUDA_SUCCESS) {
+        return ebb_fail(status_of(result), "the CUDA driver's %s failed with error %u", call,
+                        result);
+    }
+    return ebb_fail(status_of(result), "the CUDA driver's %s failed: %s (%s)", call, words, name);
+}
+
+#define CALL(driver, name, ...) check((driver), #name, (driver)->name(__VA_ARGS__))
+
+/* Keeps the name of a missing symbol in `missing`. */
+static void *find(void *library, const char *symbol, const char **missing) {
+    void *function = dlsym(library, symbol);
+    if (!function) {
+        *missing = symbol;
+    }
+    return function;
+}
+
+static ebb_status start(const ebb_cuda_driver *driver, const char *file) {
+    ebb_cu_result result = driver->cuInit(0);
+    if (result == EBB_CUDA_ERROR_STUB_LIBRARY) {
+        return ebb_fail(EBB_UNSUPPORTED,
+                        "no CUDA driver: %s is the toolkit's stub, which only serves for linking",
+                        file);
+    }
+    if (check(driver, "cuInit", result) != EBB_OK) {
+        return ebb_fail(EBB_UNSUPPORTED, "no CUDA device can be used: %s", ebb_last_error());
+    }
+    return EBB_OK;
+}
+
+static ebb_status load_driver(const char *library, ebb_cuda_driver *driver) {
+    const char *file = library ? library : "libcuda.so.1";
+    /* It is never closed, since it may have started threads. Loading it again is cheap. */
+    void *loaded = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    if (!loaded) {
+        return ebb_fail(EBB_UNSUPPORTED, "no CUDA driver: %s", dlerror());
+    }
+    const char *missing = NULL;
+#define FIND(name, suffix, ...) driver->name = (ebb_##name *)find(loaded, #name #suffix, &missing);
+    EBB_CUDA_CALLS(FIND)
+#undef FIND
+    if (missing) {
+        return ebb_fail(EBB_UNSUPPORTED,
+                        "the CUDA driver %s has no %s: it must be for CUDA 11 or later", file,
+                        missing);
+    }
+    return start(driver, file);
+}
+
 static const ebb_cuda_driver *driver_of(ebb_driver *device) {
     return &((cuda_device *)device)->driver;
 }
@@ -25,8 +96,8 @@ static const ebb_cuda_driver *driver_of(ebb_driver *device) {
 static ebb_status enter(ebb_driver *device) {
     cuda_device *cuda = (cuda_device *)device;
     ebb_cu_result earlier = atomic_exchange(&cuda->failure_to_leave, EBB_CUDA_SUCCESS);
-    EBB_TRY(ebb_cuda_check(&cuda->driver, "cuCtxPopCurrent", earlier));
-    return EBB_CUDA_CALL(&cuda->driver, cuCtxPushCurrent, cuda->context);
+    EBB_TRY(check(&cuda->driver, "cuCtxPopCurrent", earlier));
+    return CALL(&cuda->driver, cuCtxPushCurrent, cuda->context);
 }
 
 static ebb_status leave(ebb_driver *device, const char *call, ebb_cu_result result) {
@@ -36,7 +107,7 @@ static ebb_status leave(ebb_driver *device, const char *call, ebb_cu_result resu
     if (leaving != EBB_CUDA_SUCCESS) {
         atomic_store(&cuda->failure_to_leave, leaving);
     }
-    return ebb_cuda_check(&cuda->driver, call, result);
+    return check(&cuda->driver, call, result);
 }
 
 #define RETURN_IN_CONTEXT(device, name, ...) \
@@ -153,9 +224,9 @@ static ebb_status memory_free(ebb_driver *device, ebb_device_address address) {
 
 static ebb_status close_device(ebb_driver *device) {
     cuda_device *cuda = (cuda_device *)device;
-    ebb_status status = EBB_CUDA_CALL(&cuda->driver, cuDevicePrimaryCtxRelease, cuda->handle);
+    ebb_status status = CALL(&cuda->driver, cuDevicePrimaryCtxRelease, cuda->handle);
     if (status == EBB_OK) {
-        status = ebb_cuda_check(&cuda->driver, "cuCtxPopCurrent", cuda->failure_to_leave);
+        status = check(&cuda->driver, "cuCtxPopCurrent", cuda->failure_to_leave);
     }
     free(cuda);
     return status;
@@ -188,13 +259,12 @@ static ebb_status describe(const ebb_cuda_driver *driver, int ordinal, int *hand
     size_t memory_bytes = 0;
     int maps = 0;
     *facts = (ebb_device_facts){.ordinal = ordinal};
-    EBB_TRY(EBB_CUDA_CALL(driver, cuDriverGetVersion, &facts->driver_version));
-    EBB_TRY(EBB_CUDA_CALL(driver, cuDeviceGet, handle, ordinal));
-    EBB_TRY(
-        EBB_CUDA_CALL(driver, cuDeviceGetName, facts->name, (int)sizeof facts->name - 1, *handle));
-    EBB_TRY(EBB_CUDA_CALL(driver, cuDeviceTotalMem, &memory_bytes, *handle));
-    EBB_TRY(EBB_CUDA_CALL(driver, cuDeviceGetAttribute, &maps,
-                          EBB_CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY, *handle));
+    EBB_TRY(CALL(driver, cuDriverGetVersion, &facts->driver_version));
+    EBB_TRY(CALL(driver, cuDeviceGet, handle, ordinal));
+    EBB_TRY(CALL(driver, cuDeviceGetName, facts->name, (int)sizeof facts->name - 1, *handle));
+    EBB_TRY(CALL(driver, cuDeviceTotalMem, &memory_bytes, *handle));
+    EBB_TRY(CALL(driver, cuDeviceGetAttribute, &maps, EBB_CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY,
+                 *handle));
     facts->memory_bytes = memory_bytes;
     facts->maps_host_memory = maps != 0;
     return EBB_OK;
@@ -203,8 +273,8 @@ static ebb_status describe(const ebb_cuda_driver *driver, int ordinal, int *hand
 ebb_status ebb_cuda_list(const char *library, ebb_device_facts *facts, int capacity, int *count) {
     ebb_cuda_driver driver;
     *count = 0;
-    EBB_TRY(ebb_cuda_driver_load(library, &driver));
-    EBB_TRY(EBB_CUDA_CALL(&driver, cuDeviceGetCount, count));
+    EBB_TRY(load_driver(library, &driver));
+    EBB_TRY(CALL(&driver, cuDeviceGetCount, count));
     for (int ordinal = 0; ordinal < *count && ordinal < capacity; ordinal++) {
         int handle = 0;
         EBB_TRY(describe(&driver, ordinal, &handle, &facts[ordinal]));
@@ -214,14 +284,14 @@ ebb_status ebb_cuda_list(const char *library, ebb_device_facts *facts, int capac
 
 static ebb_status join(cuda_device *cuda, const char *library, int ordinal) {
     int count = 0;
-    EBB_TRY(ebb_cuda_driver_load(library, &cuda->driver));
-    EBB_TRY(EBB_CUDA_CALL(&cuda->driver, cuDeviceGetCount, &count));
+    EBB_TRY(load_driver(library, &cuda->driver));
+    EBB_TRY(CALL(&cuda->driver, cuDeviceGetCount, &count));
     if (ordinal < 0 || ordinal >= count) {
         return ebb_fail(EBB_UNSUPPORTED, "no CUDA device has the number %d: the driver sees %d",
                         ordinal, count);
     }
     EBB_TRY(describe(&cuda->driver, ordinal, &cuda->handle, &cuda->device.facts));
-    return EBB_CUDA_CALL(&cuda->driver, cuDevicePrimaryCtxRetain, &cuda->context, cuda->handle);
+    return CALL(&cuda->driver, cuDevicePrimaryCtxRetain, &cuda->context, cuda->handle);
 }
 
 ebb_status ebb_cuda_open(const char *library, int ordinal, ebb_driver **device) {

@@ -5,8 +5,6 @@
 
 #include <stddef.h>
 
-#include "ebbtide/status.h"
-
 typedef unsigned int ebb_cu_result;
 typedef unsigned long long ebb_cu_address;
 typedef struct CUctx_st *ebb_cu_context;
@@ -90,14 +88,5 @@ EBB_CUDA_CALLS(EBB_CUDA_TYPE)
 typedef struct ebb_cuda_driver {
     EBB_CUDA_CALLS(EBB_CUDA_MEMBER)
 } ebb_cuda_driver;
-
-/* Loads and starts the driver. `library` may be NULL. */
-ebb_status ebb_cuda_driver_load(const char *library, ebb_cuda_driver *driver);
-
-/* Turns the result of the driver's function `call` into a status, with a message if it failed. */
-ebb_status ebb_cuda_check(const ebb_cuda_driver *driver, const char *call, ebb_cu_result result);
-
-#define EBB_CUDA_CALL(driver, name, ...) \
-    ebb_cuda_check((driver), #name, (driver)->name(__VA_ARGS__))
 
 #endif

@@ -60,14 +60,13 @@ typedef struct ebb_slot_job {
     const void *next_row; /* worth prefetching */
 } ebb_slot_job;
 
-/* With `stream`, a kernel may write past the caches. The thread then calls fence() when it ends. */
+/* With `stream`, a kernel may write past the caches. Its thread needs a fence when it ends. */
 typedef struct ebb_moe_kernels {
     ebb_route_kernel *route;
     ebb_route_kernel *route_backward;
     void (*copy)(void *to, const void *from, size_t size_bytes, bool stream);
     void (*sum)(void *to, const ebb_row_terms *terms, bool stream);
     float (*slot_backward)(const ebb_slot_job *job, bool stream);
-    void (*fence)(void);
 } ebb_moe_kernels;
 
 extern const ebb_moe_kernels ebb_moe_plain, ebb_moe_neon, ebb_moe_avx2, ebb_moe_avx512;

@@ -34,9 +34,5 @@ INLINE void stream_halves(void *to, halves values) {
     _mm_stream_si128(to, values);
 }
 
-static void fence(void) {
-    _mm_sfence();
-}
-
-const ebb_moe_kernels ebb_moe_avx2 = {route, route_backward, copy, sum, slot_backward, fence};
+const ebb_moe_kernels ebb_moe_avx2 = {route, route_backward, copy, sum, slot_backward};
 #endif

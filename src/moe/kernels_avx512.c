@@ -37,9 +37,5 @@ INLINE void stream_halves(void *to, halves values) {
     _mm256_stream_si256(to, values);
 }
 
-static void fence(void) {
-    _mm_sfence();
-}
-
-const ebb_moe_kernels ebb_moe_avx512 = {route, route_backward, copy, sum, slot_backward, fence};
+const ebb_moe_kernels ebb_moe_avx512 = {route, route_backward, copy, sum, slot_backward};
 #endif

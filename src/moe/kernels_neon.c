@@ -34,8 +34,5 @@ INLINE void stream_halves(void *to, halves values) {
     memcpy(to, &values, sizeof values);
 }
 
-static void fence(void) {
-}
-
-const ebb_moe_kernels ebb_moe_neon = {route, route_backward, copy, sum, slot_backward, fence};
+const ebb_moe_kernels ebb_moe_neon = {route, route_backward, copy, sum, slot_backward};
 #endif

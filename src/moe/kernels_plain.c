@@ -224,7 +224,4 @@ static float slot_backward(const ebb_slot_job *job, bool stream) {
     return ebb_moe_slot_backward_from(job, 0, sums);
 }
 
-static void fence(void) {
-}
-
-const ebb_moe_kernels ebb_moe_plain = {route, route_backward, copy, sum, slot_backward, fence};
+const ebb_moe_kernels ebb_moe_plain = {route, route_backward, copy, sum, slot_backward};

@@ -50,7 +50,9 @@ static void for_each_token(token_step *step, row_job job, const ebb_moe_matrix *
         for (size_t token = 0; token < tokens; token++) {
             step(&job, token);
         }
-        job.kernels->fence();
+#if defined(__x86_64__)
+        __builtin_ia32_sfence(); /* after streaming */
+#endif
     }
 }
 

@@ -153,7 +153,6 @@ static float work_on_rows(const ebb_moe_kernels *kernels, const ebb_row_terms *t
     float dot = kernels->slot_backward(&slot, stream);
     slot.grad_row = NULL;
     require(same_number(dot, kernels->slot_backward(&slot, stream)), "without grad_row");
-    kernels->fence();
     return dot;
 }
 

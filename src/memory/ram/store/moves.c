@@ -23,6 +23,9 @@ void ebb_store_count(ebb_store *store, const ebb_chunk *chunk, int sign) {
 static void set_state(ebb_store *store, ebb_chunk *chunk, ebb_chunk_state state) {
     ebb_store_count(store, chunk, -1);
     chunk->state = state;
+    if (state == EBB_ABSENT && chunk->copy == EBB_COPY_EXPOSED) {
+        chunk->copy = EBB_COPY_CURRENT; /* it was compared as it left */
+    }
     ebb_store_count(store, chunk, +1);
 }
 
@@ -172,13 +175,6 @@ static void become_resident(ebb_store *store, ebb_chunk *chunk, ebb_chunk_state 
     }
 }
 
-static void become_absent(ebb_store *store, ebb_chunk *chunk) {
-    set_state(store, chunk, EBB_ABSENT);
-    if (chunk->copy == EBB_COPY_EXPOSED) {
-        chunk->copy = EBB_COPY_CURRENT;
-    }
-}
-
 /* Nobody but its holder can reach an activation. */
 static bool is_reachable(const ebb_chunk *chunk) {
     return chunk->block->role != EBB_ROLE_ACTIVATION;
@@ -240,7 +236,7 @@ static void release_activation(ebb_store *store, ebb_chunk *chunk) {
         ebb_os_memory_drop(chunk->address, chunk->size_bytes);
         ebb_pages_forget(&store->pages, chunk->size_bytes);
     }
-    become_absent(store, chunk);
+    set_state(store, chunk, EBB_ABSENT);
 }
 
 /* Its pages go back to the system: lifting them first would leave zeros for others to read. */
@@ -259,7 +255,7 @@ static ebb_status release_in_place(ebb_store *store, ebb_chunk *chunk) {
     ebb_os_trap_thaw(&chunk->trap, status == EBB_OK);
     EBB_TRY(status);
     ebb_pages_forget(&store->pages, chunk->size_bytes);
-    become_absent(store, chunk);
+    set_state(store, chunk, EBB_ABSENT);
     return EBB_OK;
 }
 
