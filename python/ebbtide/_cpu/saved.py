@@ -6,7 +6,7 @@ import torch
 
 from .. import _native
 from .._base import torch_private
-from .._base.tensors import byte_range, storage_address, storage_of
+from .._base.tensors import Layout, byte_range, storage_address, storage_of
 
 
 class HostStored:
@@ -33,11 +33,10 @@ class HostStored:
         self.handle = _native.save((self.address, 0, self.size_bytes), self.offload, self.layer)
         self.storage = None if self.handle else copy
 
-    def fetch(self) -> torch.UntypedStorage:
-        """The storage, which stays in memory for as long as it is used."""
+    def fetch(self, layout: Layout) -> torch.Tensor:
         if self.storage is not None:
-            return self.storage
-        return storage_of(_native.restore(self.handle, self.address, self.size_bytes))
+            return layout.on(self.storage)
+        return layout.on(storage_of(_native.restore(self.handle, self.address, self.size_bytes)))
 
 
 class Copier:

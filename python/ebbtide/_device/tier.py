@@ -42,8 +42,8 @@ class _Kept:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._storage = tensor.untyped_storage()
 
-    def fetch(self) -> torch.UntypedStorage:
-        return self._storage
+    def fetch(self, layout: Layout) -> torch.Tensor:
+        return layout.on(self._storage)
 
 
 class _Saved:
@@ -52,13 +52,14 @@ class _Saved:
         block.runtime.settle()
         self._handle = block.runtime.call(_native.tier_save, block.handle, offload, layer)
 
-    def fetch(self) -> torch.UntypedStorage:
+    def fetch(self, layout: Layout) -> torch.Tensor:
         block, runtime = self._block, self._block.runtime
         runtime.settle()
         hold = runtime.call(_native.tier_restore, self._handle)
+        view = layout.on(block.memory.storage)  # first, or another thread would end the loan
         if runtime.is_paging and (block.is_let_go or block.role != ACTIVATION):
             runtime.end_later(Loan(hold, [block]))
-        return block.memory.storage
+        return view
 
 
 class DeviceMemory:

@@ -135,9 +135,7 @@ class SavedTensor:
             return self._alias if present is None else present
         with unseen_by_modes(self._alias):
             tensor = self._alias.detach()
-            tensor.data = (
-                self._layout.on(self._stored.fetch()) if present is None else fetch(present)
-            )
+            tensor.data = self._stored.fetch(self._layout) if present is None else fetch(present)
         return tensor
 
     def as_saved(self, unpacked: torch.Tensor) -> torch.Tensor:

@@ -317,7 +317,7 @@ class Tracker(Pager):
 
     def _fetch(self, tensor: torch.Tensor) -> torch.Tensor:
         stored = self._store(tensor) if paging.pager is self else None
-        return tensor if stored is None else Layout.of(tensor).on(stored.fetch())
+        return tensor if stored is None else stored.fetch(Layout.of(tensor))
 
     # Backward
 

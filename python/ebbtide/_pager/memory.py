@@ -13,8 +13,8 @@ from .policy import Policy
 class Stored(Protocol):
     """A storage that autograd has saved. Dropping this forgets it."""
 
-    def fetch(self) -> torch.UntypedStorage:
-        """The storage, which stays in place for as long as it is used."""
+    def fetch(self, layout: Layout) -> torch.Tensor:
+        """A view of the storage, which stays in place for as long as it is used."""
 
 
 class Wandering(Protocol):

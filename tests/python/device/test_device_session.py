@@ -12,7 +12,7 @@ import rig
 import torch
 from budgets import held_bytes
 from ebbtide import Policy, _native
-from ebbtide._device import arithmetic, cuda, tier
+from ebbtide._device import arithmetic, blocks, cuda, tier
 from gpu_cases import push_out_the_weights, state_of, trained
 from gpu_training import (
     assert_same,
@@ -167,6 +167,18 @@ def test_a_weight_whose_storage_is_resized_stops_being_paged():
         model.spare.untyped_storage().resize_(0)
         one_pass(model)
         assert type(model.spare) is nn.Parameter
+
+
+def test_another_thread_cannot_take_what_backward_is_unpacking(monkeypatch):
+    end_later = blocks.Runtime.end_later
+
+    def with_another_threads_turn(runtime, loan):
+        end_later(runtime, loan)
+        runtime.settle()
+        runtime.call(_native.tier_make_room, 1 << 40)
+
+    monkeypatch.setattr(blocks.Runtime, "end_later", with_another_threads_turn)
+    assert_same_as_plain(steps=1)
 
 
 def test_a_forked_child_leaves_the_runtime_alone():
