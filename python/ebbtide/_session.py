@@ -6,14 +6,14 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 import torch
 from torch import nn
 
 from . import _native
 from ._base.errors import Error
-from ._base.folders import swap_folders
+from ._base.folders import PathName, swap_folders
 from ._base.ranks import is_dtensor, local
 from ._base.sizes import check_count, parse_size
 from ._base.tensors import Activity, Role
@@ -29,11 +29,6 @@ from ._pager.policy import PLANNED, Policy, Size, place
 from ._trace.file import write_trace
 from ._trace.picture import write_picture
 from ._trace.report import Report
-
-if TYPE_CHECKING:
-    from torch.distributed.pipelining import PipelineStage
-
-Path = str | os.PathLike[str]
 
 _ENGINES = {"auto": 0, "io_uring": 1, "threads": 2}
 
@@ -65,7 +60,7 @@ class Session:
         self,
         memory: Size,
         *,
-        path: Path | Sequence[Path] | None = None,
+        path: PathName | Sequence[PathName] | None = None,
         device_memory: Size | None = None,
         margin: Size | None = None,
         io_engine: Literal["auto", "io_uring", "threads"] = "auto",
@@ -102,8 +97,7 @@ class Session:
         except BaseException:
             _native.close_session()
             raise
-        self._recomputer = Recomputer()
-        self._tracker.hooks.callback(self._recomputer.remove)
+        self._recomputer = Recomputer(self._tracker.hooks)
         self._final_report: Report | None = None
         Session._latest = self
 
@@ -124,7 +118,7 @@ class Session:
 
     def attach(
         self,
-        model: "nn.Module | PipelineStage | Sequence[nn.Module | PipelineStage]",
+        model: parallel.Model,
         optimizer: torch.optim.Optimizer | None = None,
         *,
         policy: Policy | None = None,
@@ -186,7 +180,7 @@ class Session:
         """Memory, disk traffic and stalls so far; after `close()`, as they were then."""
         return self._final_report or self._memory.report()
 
-    def save_trace(self, path: Path) -> None:
+    def save_trace(self, path: PathName) -> None:
         """Write the last step to a file that Perfetto opens and `ebbtide plan` predicts from."""
         self._check_open()
         step = self._memory.last_step()
@@ -197,7 +191,7 @@ class Session:
             step["tiers"][1] = (capacity_bytes, read_rate, write_rate, handling)
         write_trace(step, path)
 
-    def save_picture(self, path: Path) -> None:
+    def save_picture(self, path: PathName) -> None:
         """Draw the last step as SVG: memory by role against the budget, transfers, stalls."""
         self._check_open()
         write_picture(self._memory.last_step(), path)

@@ -9,19 +9,16 @@ from ebbtide._base.folders import swap_folders
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """A home, a shared folder and a table of mounts, all under tmp_path and on one disk."""
+    """A home and a shared folder, under tmp_path. One named "ram" seems to be in memory."""
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setattr(folders, "_SHARED_FOLDERS", (str(tmp_path / "shared"),))
-    monkeypatch.setattr(folders, "_MOUNTS", tmp_path / "mounts")
-    (tmp_path / "mounts").write_text("/dev/sda / ext4 rw 0 0\n")
+    monkeypatch.setattr(folders, "_filesystem_type", seeming_type)
     return tmp_path
 
 
-def mount(machine, folder, kind):
-    point = str(folder).replace(" ", r"\040")
-    with (machine / "mounts").open("a") as table:
-        table.write(f"none {point} {kind} rw 0 0\n")
+def seeming_type(path):
+    return folders._RAMFS_MAGIC if "ram" in path.resolve().parts else 0xEF53
 
 
 @pytest.mark.parametrize("cache", [None, "", "relative"])
@@ -34,24 +31,32 @@ def test_the_default_is_created_in_the_home_cache(machine, monkeypatch, cache):
 
 
 def test_the_default_follows_xdg_until_that_is_in_memory(machine, monkeypatch):
-    cache = machine / "my cache"
-    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
-    mount(machine, cache, "tmpfs")
+    cache = machine / "ram"
+    cache.mkdir()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache / "cache"))
     assert swap_folders(None) == [str(machine / "shared")]
-    assert not cache.exists()
-    mount(machine, cache, "xfs")
-    assert swap_folders(None) == [str(cache / "ebbtide")]
+    assert not (cache / "cache").exists()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(machine / "my cache"))
+    assert swap_folders(None) == [str(machine / "my cache/ebbtide")]
+
+
+def test_the_system_tells_which_folders_are_in_memory():
+    mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
+    types = {point: kind for _, point, kind, *_ in mounts}
+    if types.get("/dev/shm") != "tmpfs":
+        pytest.skip("/dev/shm is no tmpfs")
+    assert folders._is_in_memory(Path("/dev/shm/not/made/yet"))
+    assert not folders._is_in_memory(Path("/proc"))
 
 
 def test_a_link_into_memory_is_seen_through(machine):
     (machine / "ram").mkdir()
     (machine / "home").symlink_to(machine / "ram")
-    mount(machine, machine / "ram", "ramfs")
     assert swap_folders(None) == [str(machine / "shared")]
 
 
-def test_memory_serves_when_there_is_no_disk(machine):
-    mount(machine, "/", "tmpfs")
+def test_memory_serves_when_there_is_no_disk(machine, monkeypatch):
+    monkeypatch.setattr(folders, "_filesystem_type", lambda _: folders._TMPFS_MAGIC)
     assert swap_folders(None) == [str(machine / "home/.cache/ebbtide")]
 
 
@@ -74,7 +79,7 @@ def test_named_folders_become_absolute_and_are_not_created(machine, monkeypatch)
     assert swap_folders("~/a") == [str(machine / "home/a")]
     assert swap_folders(Path("b")) == [str(machine / "b")]
     assert swap_folders(("/c", Path("/d"))) == ["/c", "/d"]
-    assert [entry.name for entry in machine.iterdir()] == ["mounts"]
+    assert list(machine.iterdir()) == []
 
 
 @pytest.mark.parametrize("path", [3, b"/a", {"/a"}, [None], [["/a"]]])

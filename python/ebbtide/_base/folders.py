@@ -1,20 +1,20 @@
 """Which folders the swap files go in."""
 
+import ctypes
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from .errors import StorageError
 
-Folder = str | os.PathLike[str]
+PathName = str | os.PathLike[str]
 
 # Swap files are private and have no name, so a folder that everyone shares is safe.
 _SHARED_FOLDERS = ("/var/tmp", "/tmp")
-_MOUNTS = Path("/proc/self/mounts")
+_TMPFS_MAGIC, _RAMFS_MAGIC = 0x01021994, 0x858458F6
 
 
-def swap_folders(path: Folder | Sequence[Folder] | None) -> list[str]:
+def swap_folders(path: PathName | Sequence[PathName] | None) -> list[str]:
     """The absolute names of the folders that `path` stands for.
 
     None is the default folder, which is created if need be. A folder that the user names is not:
@@ -67,17 +67,11 @@ def _make_writable(folder: Path) -> bool:
 
 def _is_in_memory(folder: Path) -> bool:
     """Whether `folder`, which need not exist yet, is on tmpfs or ramfs."""
-    try:
-        mounts = [line.split() for line in _MOUNTS.read_bytes().splitlines()]
-    except OSError:
-        return False
-    # Of several mounts on one point the last is the visible one.
-    types = {_unescape(point): kind for _, point, kind, *_ in mounts}
-    real = Path(os.path.realpath(folder))
-    nearest = next((types[point] for point in (real, *real.parents) if point in types), None)
-    return nearest in (b"tmpfs", b"ramfs")
+    nearest = next(filter(os.path.exists, (folder, *folder.parents)))
+    return _filesystem_type(nearest) in (_TMPFS_MAGIC, _RAMFS_MAGIC)
 
 
-def _unescape(point: bytes) -> Path:
-    """The table of mounts spells white space and backslashes in octal."""
-    return Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), point)))
+def _filesystem_type(path: Path) -> int:
+    facts = (ctypes.c_ulong * 32)()  # more than a struct statfs, whose first field is the type
+    ctypes.CDLL(None).statfs(os.fsencode(path), facts)
+    return int(facts[0])

@@ -2,8 +2,9 @@
 
 import enum
 import inspect
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,12 +30,20 @@ class Rule:
     is_layer: bool = False
 
 
+def home_of(function: Any) -> str:
+    """The name of the Python module that defines it."""
+    function = inspect.unwrap(function)
+    return getattr(getattr(function, "func", function), "__module__", None) or ""
+
+
+def is_known_code(function: object) -> bool:
+    return home_of(function).partition(".")[0] in _KNOWN_PACKAGES
+
+
 def runs_unknown_code(module: nn.Module) -> bool:
     """Whether its own forward or hooks may do anything, such as write to a weight with no trace."""
-    tables = torch_private.forward_hooks(module)
-    code = [module.forward, *(hook for table in tables for hook in table.values())]
-    homes = (str(getattr(inspect.unwrap(part), "__module__", "")) for part in code)
-    return not {home.partition(".")[0] for home in homes} <= _KNOWN_PACKAGES
+    hooks = (hook for table in torch_private.forward_hooks(module) for hook in table.values())
+    return not all(map(is_known_code, (module.forward, *hooks)))
 
 
 def own_tensors(module: nn.Module) -> list[torch.Tensor]:
@@ -55,25 +64,18 @@ def _has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def find_layers(model: nn.Module) -> list[nn.Module]:
+def find_layers(module: nn.Module) -> list[nn.Module]:
     """The members of the outermost lists of modules, in order."""
-    return list(_layers_in(model))
-
-
-def _layers_in(module: nn.Module) -> Iterator[nn.Module]:
     children = list(filter(_has_parameters, module.children()))
     if isinstance(module, _CONTAINERS) and children:
         # A Sequential may also hold an embedding and a head: its layers are the commonest kind.
         kinds = [type(child) for child in children]
         kind = max(kinds, key=kinds.count)
         if isinstance(module, nn.ModuleList):
-            yield from children
-            return
+            return children
         if kinds.count(kind) > 1:
-            yield from (child for child in children if type(child) is kind)
-            return
-    for child in children:
-        yield from _layers_in(child)
+            return [child for child in children if type(child) is kind]
+    return [layer for child in children for layer in find_layers(child)]
 
 
 def find_mlp(layer: nn.Module) -> nn.Module | None:
@@ -90,6 +92,7 @@ def find_mlp(layer: nn.Module) -> nn.Module | None:
     return next(filter(is_mlp, reversed(list(layer.children()))), None)
 
 
-def named_in(layer: nn.Module, name: str) -> list[nn.Module]:
-    """The submodules whose name, or whose last whole parts of it, are `name`."""
-    return [module for path, module in layer.named_modules() if f".{path}".endswith(f".{name}")]
+def named_in(layer: nn.Module, names: Sequence[str]) -> list[nn.Module]:
+    """The submodules whose name, or whose last whole parts of it, are among `names`."""
+    endings = tuple(f".{name}" for name in names)
+    return [module for path, module in layer.named_modules() if f".{path}".endswith(endings)]

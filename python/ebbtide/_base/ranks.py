@@ -70,11 +70,15 @@ def split_groups(parameter: Any) -> tuple[ProcessGroup, ...]:
     return tuple(groups)
 
 
+def gather(tensor: torch.Tensor, group: ProcessGroup) -> list[torch.Tensor]:
+    parts = [torch.empty_like(tensor) for _ in range(group.size())]
+    dist.all_gather(parts, tensor, group=group)
+    return parts
+
+
 def sum_over(value: float, groups: Iterable[ProcessGroup], device: torch.device) -> float:
     """In the order of the ranks, so that all get the same bits."""
     for group in groups:
         own = torch.tensor([value], dtype=torch.float64, device=device)
-        parts = [torch.empty_like(own) for _ in range(group.size())]
-        dist.all_gather(parts, own, group=group)
-        value = sum(torch.cat(parts).tolist())
+        value = sum(torch.cat(gather(own, group)).tolist())
     return value

@@ -4,6 +4,7 @@ import enum
 import functools
 import math
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -102,13 +103,16 @@ def storage_address(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def byte_range(tensor: torch.Tensor) -> ByteRange:
+def span_count(tensor: torch.Tensor) -> int:
     """From a tensor's first element to its last."""
-    count = tensor.numel()
-    if count and not tensor.is_contiguous():
-        count = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor.numel()
+    return 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def byte_range(tensor: torch.Tensor) -> ByteRange:
     width = tensor.element_size()
-    return storage_address(tensor), int(tensor.storage_offset()) * width, count * width
+    return storage_address(tensor), int(tensor.storage_offset()) * width, span_count(tensor) * width
 
 
 class Layout(NamedTuple):
@@ -131,6 +135,25 @@ class Layout(NamedTuple):
     def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
         return empty.set_(storage, self.offset, self.shape, self.strides)
+
+
+def place_of(tensor: torch.Tensor) -> tuple[int, Layout]:
+    """Equal for tensors that view the same bytes in the same way."""
+    return torch_private.storage_id(tensor), Layout.of(tensor)
+
+
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense tensor's elements, in the order of their addresses."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,))
+
+
+def tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
+    """Also those in lists and tuples, which PyTorch's parser looks into."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
 
 
 def storage_of(memory: "_native.Memory") -> torch.UntypedStorage:

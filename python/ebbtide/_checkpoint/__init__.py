@@ -14,10 +14,11 @@ from torch.distributed import ProcessGroup
 from tqdm import tqdm
 
 from .._base.errors import StorageError
+from .._hooks.parallel import Model
 from .._pager import recovery
 from . import folder, tensor_file
 from .meeting import Meeting, meet
-from .model_state import Model, ModelState
+from .model_state import ModelState
 from .restore import ModelRestorer, OptimizerRestorer, Restorer, describe_optimizer
 from .saved import SavedPart
 from .sharing import Share, divide
@@ -57,14 +58,13 @@ def save(
     ):
         _check_same_call(meeting, "save", path)
         shares = divide(_packed(model, optimizer), meeting)
-        manifest = folder.Manifest()
+        manifest = folder.Manifest(meeting.size)
 
         def prepare() -> None:
-            nonlocal manifest
-            manifest = commit.enter_context(folder.replacing(path))
+            if meeting.rank == 0:
+                commit.enter_context(folder.replacing(path, manifest))
 
-        meeting.by_first_rank(prepare)
-        manifest.world_size = meeting.size
+        meeting.gather(prepare)
         for written in meeting.gather(lambda: _write(path, shares)):
             for part, seal, ranks in written:
                 manifest.entries.append(folder.Entry(part, tensor_file.Seal(**seal), tuple(ranks)))
@@ -109,13 +109,15 @@ def load(
                 for file in files:
                     file.verify(advance)
             meeting.gather(lambda: None)
-            targets = [target for restorer in restorers for target in restorer.targets()]
-            with (
-                _progress("Loading", total_bytes) as advance,
-                recovery.overwriting(targets, state.parameters),
-            ):
-                for restorer in restorers:
-                    restorer.restore(advance)
+            _restore(restorers, state, total_bytes)
+
+
+def _restore(restorers: list[Restorer], state: ModelState, total_bytes: int) -> None:
+    targets = [target for restorer in restorers for target in restorer.targets()]
+    overwriting = recovery.overwriting(targets, state.parameters)
+    with _progress("Loading", total_bytes) as advance, overwriting:
+        for restorer in restorers:
+            restorer.restore(advance)
 
 
 def _check_same_call(meeting: Meeting, action: str, path: Path) -> None:
@@ -130,8 +132,6 @@ def _check_same_call(meeting: Meeting, action: str, path: Path) -> None:
 def _settled_state(model: Model, optimizer: torch.optim.Optimizer | None) -> ModelState:
     """The model's state, with no update pending."""
     recovery.finish_updates()
-    if wait := getattr(optimizer, "wait", None):
-        wait()
     state = ModelState(model)
     if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be an Optimizer or None, not {type(optimizer).__name__}")

@@ -68,15 +68,14 @@ def new_path(folder: Path, part: str, suffix: str = "safetensors") -> Path:
 
 
 @contextmanager
-def replacing(folder: Path) -> Iterator[Manifest]:
+def replacing(folder: Path, manifest: Manifest) -> Iterator[None]:
     """The manifest that the block fills in becomes the checkpoint if the block succeeds."""
     _make(folder)
     with locked(folder, exclusive=True):
         _sweep(folder)  # first, as debris may hold the space that is needed
         found = set(folder.iterdir())
-        manifest = Manifest()
         try:
-            yield manifest
+            yield
             draft = _draft_manifest(folder, manifest)
         except BaseException:
             _delete_ours(set(folder.iterdir()) - found)
@@ -137,18 +136,14 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _entry(part: str, ranks: list[int], **fields: Any) -> Entry:
     seal = Seal(**fields)
-    _check_seal(part, seal)
-    if not all(map(is_count, ranks)):
-        raise ValueError(f"{ranks} cannot be the ranks of '{seal.name}'")
-    return Entry(part, seal, tuple(ranks))
-
-
-def _check_seal(part: str, seal: Seal) -> None:
     match = _OUR_NAME.fullmatch(seal.name)
     if not match or match[1] != part:
         raise ValueError(f"'{seal.name}' cannot be the file of the {part}")
     if not (is_count(seal.header_bytes) and is_count(seal.data_bytes)):
         raise ValueError(f"the size of '{seal.name}' is impossible")
+    if not all(map(is_count, ranks)):
+        raise ValueError(f"{ranks} cannot be the ranks of '{seal.name}'")
+    return Entry(part, seal, tuple(ranks))
 
 
 def _sweep(folder: Path) -> None:

@@ -37,9 +37,6 @@ class Meeting:
         """Every rank's result of `work`, which is a JSON value. If one rank raises, all do."""
         return [work()]
 
-    def by_first_rank(self, work: Callable[[], object]) -> None:
-        self.gather(work if self.rank == 0 else lambda: None)
-
 
 @contextmanager
 def meet(

@@ -1,20 +1,15 @@
 """A model's state under the names that it has without its wrappers."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
 from .._base import torch_private
 from .._base.ranks import is_dtensor
-from .._hooks.parallel import chunks_and_stages
+from .._hooks.parallel import Model, chunks_and_stages
 from .tree import identity
-
-if TYPE_CHECKING:
-    from torch.distributed.pipelining import PipelineStage
-
-Model: TypeAlias = "nn.Module | PipelineStage | Sequence[nn.Module | PipelineStage]"
 
 _WRAPPED = "module"  # where DistributedDataParallel keeps the model
 

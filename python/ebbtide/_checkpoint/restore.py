@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -73,9 +74,7 @@ class Restorer(ABC):
         return [view for targets in lists for view, _ in targets]
 
     def _mismatch(self, cause: str) -> ValueError:
-        return ValueError(
-            f"the checkpoint in '{self._saved.folder}' does not fit the {self._saved.part}: {cause}"
-        )
+        return mismatch(self._saved.folder, self._saved.part, cause)
 
     def _check_ranks_agree(self, stored: Stored) -> None:
         if stored.differs_by_rank:
@@ -277,6 +276,10 @@ def _difference(there: Mapping[str, Any], here: Mapping[str, Any]) -> str | None
                 was, now = (f"{name or 'unnamed'} ({spec})" for name, spec in (stored, present))
                 return f"parameter {index} of group {group} is {was} there, not {now}"
     return None
+
+
+def mismatch(folder: Path, part: str, cause: str) -> ValueError:
+    return ValueError(f"the checkpoint in '{folder}' does not fit the {part}: {cause}")
 
 
 def listed(names: Sequence[str]) -> str:

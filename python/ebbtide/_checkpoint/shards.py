@@ -34,7 +34,7 @@ class Box:
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         for dim, (start, length) in enumerate(zip(self.start, self.shape, strict=True)):
-            tensor = tensor.narrow(dim, start, length)
+            tensor = tensor if length == tensor.shape[dim] else tensor.narrow(dim, start, length)
         return tensor
 
     def _stop(self) -> list[int]:

@@ -27,7 +27,8 @@ class _Sink(ABC):
     """Takes the bytes of tensors in row-major order."""
 
     def write(self, tensor: torch.Tensor) -> None:
-        for part in _slices(tensor.detach()):
+        whole = tensor.detach()
+        for part in (box.of(whole) for box in _boxes(Box.whole(whole.shape), whole.itemsize)):
             if _is_laid_out_as_stored(part):
                 with paging.resident(part):
                     self._move(part.data_ptr(), part.nbytes)
@@ -93,31 +94,23 @@ class Stream(_Sink):
         for done in range(0, size_bytes, SLICE_BYTES):
             self._move(self._staging.data_ptr(), min(SLICE_BYTES, size_bytes - done))
 
-    def read(self, targets: Sequence[torch.Tensor]) -> None:
-        """Read the next tensor into each of `targets`, which have its shape and type."""
-        for parts in zip(*(_slices(target.detach()) for target in targets), strict=True):
-            if len(parts) == 1 and _is_laid_out_as_stored(parts[0]):
-                with paging.resident(parts[0], write=True):
-                    self._move(parts[0].data_ptr(), parts[0].nbytes)
-                continue
-            staged = self._staged(parts[0].shape, parts[0].dtype)
-            self._move(staged.data_ptr(), staged.nbytes)
-            for part in parts:
-                _scatter(staged, part)
-
-    def read_parts(
-        self, shape: tuple[int, ...], dtype: torch.dtype, targets: Sequence[Target]
-    ) -> None:
+    def read(self, shape: tuple[int, ...], dtype: torch.dtype, targets: Sequence[Target]) -> None:
         """Read the next tensor, of which each target takes its box."""
-        if targets and all(box.shape == shape for _, box in targets):
-            self.read([target for target, _ in targets])
-            return
         for present in _boxes(Box.whole(shape), dtype.itemsize):
+            parts = [
+                (common.within(box).of(target), common.within(present))
+                for target, box in targets
+                if (common := box & present).count
+            ]
+            only = parts[0][0] if len(parts) == 1 else None
+            if only is not None and only.shape == present.shape and _is_laid_out_as_stored(only):
+                with paging.resident(only, write=True):
+                    self._move(only.data_ptr(), only.nbytes)
+                continue
             staged = self._staged(present.shape, dtype)
             self._move(staged.data_ptr(), staged.nbytes)
-            for target, box in targets:
-                if (common := box & present).count:
-                    _scatter(common.within(present).of(staged), common.within(box).of(target))
+            for part, box in parts:
+                _scatter(box.of(staged), part)
 
     def _move(self, address: int, size_bytes: int) -> None:
         _native.stream_move(self._handle, address, size_bytes, self._writing)
@@ -138,16 +131,6 @@ def _held(tensor: torch.Tensor, *, write: bool = False) -> AbstractContextManage
 
 def _is_laid_out_as_stored(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-
-
-def _slices(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Views of at most SLICE_BYTES, in row-major order. The cuts do not depend on the strides."""
-    if tensor.nbytes > SLICE_BYTES:
-        rows = SLICE_BYTES // (tensor.nbytes // len(tensor))
-        for part in tensor.split(rows) if rows else tensor.unbind():
-            yield from _slices(part)
-    elif tensor.nbytes:
-        yield tensor
 
 
 def _boxes(box: Box, element_bytes: int) -> Iterator[Box]:

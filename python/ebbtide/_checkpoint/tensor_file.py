@@ -140,7 +140,7 @@ class TensorFile:
         """Fill the targets of each stored tensor."""
         with self._data(progress, "changed while it was loaded: load a sound copy") as stream:
             for name, spec in self.specs.items():
-                stream.read_parts(spec.shape, spec.dtype, targets.get(name, ()))
+                stream.read(spec.shape, spec.dtype, targets.get(name, ()))
 
     def _open(self, progress: Progress) -> Stream:
         size_bytes = self.seal.header_bytes + self.seal.data_bytes

@@ -4,31 +4,18 @@ import argparse
 import inspect
 import sys
 from collections.abc import Sequence
-from typing import Protocol
 
 from .._base.errors import Error
 from . import doctor, plan
 
-
-class Command(Protocol):
-    """A module that is one subcommand. The first line of its docstring is the help."""
-
-    def add_arguments(self, parser: argparse.ArgumentParser, /) -> None: ...
-
-    def run(self, options: argparse.Namespace, /) -> int:
-        """Returns the exit status."""
-
-
-_COMMANDS: dict[str, Command] = {
-    "doctor": doctor,
-    "plan": plan,
-}
+#: Each has `add_arguments` and `run`. The first line of its docstring is the help.
+_COMMANDS = {"doctor": doctor, "plan": plan}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        return _COMMANDS[options.command].run(options)
+        return int(_COMMANDS[options.command].run(options))
     except (Error, OSError, ValueError) as error:
         print(f"ebbtide {options.command}: {error}", file=sys.stderr)
         return 1

@@ -67,23 +67,17 @@ def _kernels() -> Iterator[Finding]:
     yield "instruction set", _native.instruction_set()
     if not _native.has_openmp():
         yield "threads", "1"
-        yield (
-            "warning",
-            (
-                "Ebbtide was built without OpenMP, so the optimizer uses one thread. "
-                "Reinstall it with a compiler that has OpenMP."
-            ),
+        yield _warning(
+            "Ebbtide was built without OpenMP, so the optimizer uses one thread. "
+            "Reinstall it with a compiler that has OpenMP."
         )
         return
     yield "threads", f"{torch.get_num_threads()}, with OpenMP"
     runtimes = sorted(set(_OPENMP_RUNTIME.findall(_read(_OWN_MAPS))))
     if len(runtimes) > 1:
-        yield (
-            "warning",
-            (
-                f"several OpenMP runtimes are loaded ({', '.join(runtimes)}), and their threads "
-                "compete for the cores. Build Ebbtide against the one that PyTorch uses."
-            ),
+        yield _warning(
+            f"several OpenMP runtimes are loaded ({', '.join(runtimes)}), and their threads "
+            "compete for the cores. Build Ebbtide against the one that PyTorch uses."
         )
 
 
@@ -91,23 +85,17 @@ def _memory() -> Iterator[Finding]:
     failure = allocator.hook_failure()
     yield "allocator hook", "works" if failure is None else "does not work"
     if failure is not None:
-        yield "warning", f"the page pool cannot serve PyTorch's tensors: {failure}"
+        yield _warning(f"the page pool cannot serve PyTorch's tensors: {failure}")
     if not re.search(r"\[(always|madvise)\]", _read(_HUGE_PAGES)):
-        yield (
-            "warning",
-            (
-                "transparent huge pages are off, which slows page faults and disk transfers. "
-                f"To switch them on, write 'madvise' to {_HUGE_PAGES}."
-            ),
+        yield _warning(
+            "transparent huge pages are off, which slows page faults and disk transfers. "
+            f"To switch them on, write 'madvise' to {_HUGE_PAGES}."
         )
     map_count = _read(_MAX_MAP_COUNT).strip()
     if map_count.isdigit() and int(map_count) < _USUAL_MAP_COUNT:
-        yield (
-            "warning",
-            (
-                f"vm.max_map_count is {map_count}, so a large model may run out of mappings. "
-                f"Raise it to at least {_USUAL_MAP_COUNT} with sysctl."
-            ),
+        yield _warning(
+            f"vm.max_map_count is {map_count}, so a large model may run out of mappings. "
+            f"Raise it to at least {_USUAL_MAP_COUNT} with sysctl."
         )
 
 
@@ -131,7 +119,7 @@ def _describe_devices(devices: list[tuple[str, int, int]]) -> Iterator[Finding]:
         ordinal = cuda.current_device().index
         rates = _native.measure_link(cuda.SYSTEM_DRIVER, ordinal, _LINK_PROBE_BYTES)
     except RuntimeError as error:
-        yield "warning", f"device_memory may not work: {error}"
+        yield _warning(f"device_memory may not work: {error}")
     else:
         down, up = (format_size(int(rate)) for rate in rates)
         yield "  link", f"{down}/s from cuda:{ordinal} to pinned memory, {up}/s back"
@@ -159,21 +147,19 @@ def _describe_disk(disk: _Disk) -> Iterator[Finding]:
 
 def _disk_warnings(folder: str, disk: _Disk) -> Iterator[Finding]:
     if disk.in_memory:
-        yield (
-            "warning",
-            (
-                f"{folder} is in memory (tmpfs or ramfs), so swapping to it saves nothing. "
-                "Name a folder on a disk."
-            ),
+        yield _warning(
+            f"{folder} is in memory (tmpfs or ramfs), so swapping to it saves nothing. "
+            "Name a folder on a disk."
         )
     elif not disk.direct:
-        yield (
-            "warning",
-            (
-                f"{folder} refuses O_DIRECT, so every transfer is copied through the page cache. "
-                "A folder on ext4 or XFS costs less processor time."
-            ),
+        yield _warning(
+            f"{folder} refuses O_DIRECT, so every transfer is copied through the page cache. "
+            "A folder on ext4 or XFS costs less processor time."
         )
+
+
+def _warning(text: str) -> Finding:
+    return "warning", text
 
 
 def _read(path: Path) -> str:

@@ -9,11 +9,6 @@ from .._base import torch_private
 from .._pager.memory import UpdateOptions
 
 
-def flat(tensor: torch.Tensor) -> torch.Tensor:
-    """A dense tensor's elements, in the order of their addresses."""
-    return tensor.detach().as_strided((tensor.numel(),), (1,))
-
-
 def norm(values: torch.Tensor) -> torch.Tensor:
     result: torch.Tensor = torch.linalg.vector_norm(values, dtype=torch.float32)
     return result

@@ -3,7 +3,6 @@
 A function that is in no list here is taken to read and write all of them, which is always right.
 """
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -74,11 +73,3 @@ def one_by_one(name: str, args: tuple[Any, ...]) -> list[tuple[Any, ...]] | None
         tuple(arg[i : i + 1] if isinstance(arg, list | tuple) else arg for arg in args)
         for i in range(count)
     ]
-
-
-def tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)

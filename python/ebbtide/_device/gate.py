@@ -18,16 +18,20 @@ from torch import nn
 from .._base import torch_private
 from .._base.dispatch_keys import set_class
 from .._base.patches import replace_for_good, wrapped
-from .._base.tensors import dense_strides, is_dense, plain_type
+from .._base.tensors import dense_strides, flat, is_dense, plain_type, tensors_in
 from .._pager import paging
 from . import direct, functions, sliced
-from .arithmetic import flat
 from .blocks import ACTIVATION, Block, Loan, Runtime, block_of
 
 
 @torch_private.disable_dynamo
 def _enter(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    return _call(func, args, kwargs or {})
+    kwargs = kwargs or {}
+    with torch_private.no_subclass_function():
+        name = functions.name_of(func)
+        if not functions.needs_elements(name, args):
+            return _call_without_elements(func, name, args, kwargs)
+    return _call_with_elements(func, name, args, kwargs)
 
 
 @torch_private.disable_dynamo
@@ -129,14 +133,6 @@ class Hold:
             self._runtime.end_later(self._loan)
 
 
-def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with torch_private.no_subclass_function():
-        name = functions.name_of(func)
-        if not functions.needs_elements(name, args):
-            return _call_without_elements(func, name, args, kwargs)
-    return _call_with_elements(func, name, args, kwargs)
-
-
 def _call_with_elements(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with torch_private.no_subclass_function():
         parts = functions.one_by_one(name, args)
@@ -145,7 +141,7 @@ def _call_with_elements(func: Any, name: str, args: tuple[Any, ...], kwargs: dic
         return None if not results else tuple(results)
     if name == "__reduce_ex__":
         return copy_on_host(args[0]).__reduce_ex__(*args[1:])
-    tensors = list(filter(is_gated, functions.tensors_in([*args, *kwargs.values()])))
+    tensors = list(filter(is_gated, tensors_in([*args, *kwargs.values()])))
     if paging.pager:
         paging.pager.backward.notice()
         with torch_private.no_subclass_function():
@@ -172,11 +168,10 @@ def _call_without_elements(
 
 
 def _gate_views(result: Any) -> Any:
-    if isinstance(result, torch.Tensor | list | tuple):
-        for tensor in functions.tensors_in([result]):
-            block = block_of(tensor) if type(tensor) in _GATED else None
-            if block and not block.is_followed_by(tensor):
-                _gate_or_release(tensor)
+    for tensor in tensors_in([result]):
+        block = block_of(tensor) if type(tensor) in _GATED else None
+        if block and not block.is_followed_by(tensor):
+            _gate_or_release(tensor)
     return result
 
 

@@ -12,6 +12,7 @@ from .._base.tensors import (
     Layout,
     Role,
     dense_strides,
+    flat,
     has_strides,
     is_dense,
     is_ordinary,
@@ -19,7 +20,6 @@ from .._base.tensors import (
 from .._pager import paging
 from .._pager.memory import STATE_ARRAYS, Update, UpdateOptions
 from . import arithmetic, cuda
-from .arithmetic import flat
 from .blocks import ACTIVATION, Block, Runtime, block_of
 from .gate import gate
 from .interrupts import Uninterrupted
@@ -158,9 +158,6 @@ class _Scaling:
 
 class DeviceUpdater:
     """See `Updater`."""
-
-    def is_for(self, parameter: torch.Tensor) -> bool:
-        return parameter.is_cuda
 
     def takes(self, tensor: torch.Tensor) -> bool:
         with torch_private.no_torch_function():

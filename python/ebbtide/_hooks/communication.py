@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from .. import _native
 from .._base import torch_private
+from .._base.tensors import tensors_in
 from .._pager.pager import Pager
 from .sweeps import intercept
 
@@ -107,8 +108,7 @@ def _start(
     pager: Pager, under_way: _UnderWay, operator: Any, run: Any, *args: Any, **kwargs: Any
 ) -> Any:
     first, others = (
-        list(filter(pager.memory.is_movable, torch_private.tree_leaves(part)))
-        for part in (args[0], args[1:])
+        list(filter(pager.memory.is_movable, tensors_in(part))) for part in (args[:1], args[1:])
     )
     if not (first or others):
         return run(*args, **kwargs)

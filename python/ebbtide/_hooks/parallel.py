@@ -4,15 +4,21 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from torch import nn
 
 from .._base import torch_private
 from .._base.errors import Error
+from .._base.tensors import Activity
 from .._pager.pager import Pager
 from .._pager.policy import Policy
-from .sweeps import paged_operators
+from .sweeps import PagedOperators
+
+if TYPE_CHECKING:
+    from torch.distributed.pipelining import PipelineStage
+
+Model: TypeAlias = "nn.Module | PipelineStage | Sequence[nn.Module | PipelineStage]"
 
 
 def _is_instance(value: object, package: str, name: str) -> bool:
@@ -74,7 +80,7 @@ def follow_stage(pager: Pager, stage: Any, undo: ExitStack) -> None:
         return kind.forward_one_chunk(stage, *args, **kwargs)
 
     def scale_grads(*args: Any, **kwargs: Any) -> None:
-        with paged_operators(pager):
+        with pager.apart(Activity.UPDATING), PagedOperators(pager):
             kind.scale_grads(stage, *args, **kwargs)
 
     # Before its first micro-batch, a schedule runs the model to learn the shapes.

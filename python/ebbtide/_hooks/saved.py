@@ -6,7 +6,7 @@ With no hooks, autograd keeps an operator's input itself, and so sees its attrib
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -87,6 +87,16 @@ class Originals:
                     original.let_go()
 
 
+def check_version(tensor: torch.Tensor, expected: int, shape: Sequence[int]) -> None:
+    """Saved-tensor hooks switch autograd's own check off."""
+    if (version := torch_private.version(tensor)) != expected:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an "
+            f"inplace operation: a tensor of shape {list(shape)} is at version {version}; "
+            f"expected version {expected} instead"
+        )
+
+
 def _is_output(tensor: torch.Tensor) -> bool:
     """Whether it was made by the very operator that is saving it. This misses the output of a
     Function that has called another, so what it calls an input must not be held for good."""
@@ -129,7 +139,8 @@ class SavedTensor:
 
     def unpack(self, fetch: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """`fetch` gives an alias, in memory, of data that has replaced what was stored."""
-        self._check_version()
+        shape = self._alias.shape if self._stored is None else self._layout.shape
+        check_version(self._alias, self._version, shape)
         present = self._original.unstored_data() if self._original else None
         if self._stored is None:
             return self._alias if present is None else present
@@ -147,13 +158,3 @@ class SavedTensor:
         if type(unpacked) is torch.Tensor:
             unpacked.__class__, unpacked.__dict__ = self._original.kind, self._original.attributes
         return unpacked
-
-    def _check_version(self) -> None:
-        """Saved-tensor hooks switch autograd's own check off."""
-        if torch_private.version(self._alias) != self._version:
-            shape = self._alias.shape if self._stored is None else self._layout.shape
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a tensor of shape {list(shape)} is at version "
-                f"{torch_private.version(self._alias)}; expected version {self._version} instead"
-            )

@@ -14,7 +14,7 @@ from torch.autograd.function import BackwardCFunction
 
 from .._base import torch_private
 from .._base.patches import replaced
-from .._base.tensors import Layout
+from .._base.tensors import place_of
 from .._pager import paging
 from .saved import SavedTensor
 
@@ -94,4 +94,4 @@ def _data_of(tensor: torch.Tensor | None) -> object:
             return tensor is None
         if not torch_private.has_storage(tensor):
             return tensor.layout, tensor.shape
-        return torch_private.storage_id(tensor), Layout.of(tensor)
+        return place_of(tensor)

@@ -1,8 +1,8 @@
 """Pages gradients for those parts of PyTorch that sweep over all of them, outside any module."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -61,9 +61,3 @@ class PagedOperators(torch_private.DispatchMode):
             return func(*args, **(kwargs or {}))
         with self._pager.holding(args[:1], write=True, key=id(func)):
             return func(*args, **(kwargs or {}))
-
-
-@contextmanager
-def paged_operators(pager: Pager) -> Iterator[None]:
-    with pager.apart(Activity.UPDATING), PagedOperators(pager):
-        yield

@@ -1,10 +1,11 @@
 """AdamW, with its state paged under a session."""
 
 import math
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch.distributed import ProcessGroup
@@ -33,6 +34,30 @@ _FIXED_KEYS = {"decoupled_weight_decay": True, "capturable": False}
 
 _Hyperparameters = tuple[float, float, float, float, float]
 _Work = tuple[dict[str, Any], torch.Tensor, torch.Tensor]  # a group, a parameter, its gradient
+_Versions = list[tuple[weakref.ref[torch.Tensor], int]]
+
+
+class _Done(NamedTuple):
+    """What a call that raises has done already, so that repeating it does that no second time."""
+
+    #: The gradients of a call that has had its effect, and has not yet returned.
+    clipped: _Versions | None = None
+    stepped: _Versions | None = None
+    norm: float | None = None
+    has_exchanged: bool = False
+
+
+def _versions(gradients: list[torch.Tensor]) -> _Versions:
+    return [
+        (weakref.ref(g), 0 if g.is_inference() else torch_private.version(g)) for g in gradients
+    ]
+
+
+def _are_same(earlier: _Versions | None, gradients: list[torch.Tensor]) -> bool:
+    if earlier is None:
+        return False
+    then, now = ([(id(ref()), n) for ref, n in side] for side in (earlier, _versions(gradients)))
+    return then == now
 
 
 class AdamW(torch.optim.Optimizer):
@@ -51,11 +76,7 @@ class AdamW(torch.optim.Optimizer):
     _ebbtide_pages_itself = True
     _overlap = False
     _shards: Shards | None = None
-    # What a call that raises has done already, so that repeating it does that no second time.
-    _stepped: recovery.UnreturnedCall | None = None
-    _clipped: recovery.UnreturnedCall | None = None
-    _norm: float | None = None
-    _exchanged = False
+    _done = _Done()
 
     def __init__(
         self,
@@ -135,13 +156,13 @@ class AdamW(torch.optim.Optimizer):
             raise ValueError(f"max_norm must be at least 0; it is {max_norm}")
         self.wait()
         gradients = self._gradients()
-        unreturned = self._clipped or self._stepped
-        if self._norm is not None and unreturned and unreturned.had(gradients):
+        done = self._done
+        if done.norm is not None and _are_same(done.clipped or done.stepped, gradients):
             recovery.change_tensors(lambda: None)
         else:
             self._clip(gradients, float(max_norm), process_group)
-        norm = torch.tensor(self._norm, dtype=torch.float32, device="cpu")
-        self._clipped = None
+        norm = torch.tensor(self._done.norm, dtype=torch.float32, device="cpu")
+        self._done = self._done._replace(clipped=None)
         return norm
 
     def _clip(
@@ -153,7 +174,7 @@ class AdamW(torch.optim.Optimizer):
         norm = gradient_norm(parameters, _updater_for, group)
 
         def when_begun() -> None:
-            self._norm, self._clipped = norm, recovery.UnreturnedCall(gradients)
+            self._done = self._done._replace(norm=norm, clipped=_versions(gradients))
 
         # With NaN first, min() keeps it, and the gradients become NaN as in PyTorch.
         scale(gradients, _updater_for, min(max_norm / (norm + 1e-6), 1.0), when_begun)
@@ -176,18 +197,18 @@ class AdamW(torch.optim.Optimizer):
         work = [item for item in work if self._owns(item[1])]
         pager = paging.pager
         try:
-            if not (self._stepped and self._stepped.had(gradients)):
-                self._stepped = None
+            if not _are_same(self._done.stepped, gradients):
+                self._done = self._done._replace(stepped=None)
                 with pager.pending.lock if pager else nullcontext():
                     self._take_step(work, gradients)
         except StorageError as error:
-            if not (closure and pager and self._stepped):
+            if not (closure and pager and self._done.stepped is not None):
                 raise
             pager.raise_later(error)  # the closure would make new gradients
-        if self._shards and not self._exchanged:
+        if self._shards and not self._done.has_exchanged:
             with pager.apart(Activity.UPDATING) if pager else nullcontext():
                 self._shards.exchange([parameter for _, parameter, _ in work])
-            self._exchanged = True
+            self._done = self._done._replace(has_exchanged=True)
         return loss
 
     @torch.no_grad()
@@ -213,10 +234,10 @@ class AdamW(torch.optim.Optimizer):
             count, maximize = counts[parameter], bool(group["maximize"])
             options = UpdateOptions(*snapshots[id(group)], 1.0, count, maximize)
             updates.append(_prepare(options, parameter, gradient, state))
-        stepped = recovery.UnreturnedCall(gradients)
+        done = _Done(stepped=_versions(gradients), norm=self._done.norm)
 
         def commit() -> None:
-            self._stepped, self._clipped, self._exchanged = stepped, None, False
+            self._done = done
             for parameter, count in counts.items():
                 self.state[parameter]["step"].fill_(count)
             for update, own, may_wait in zip(updates, tensors, waits, strict=True):
@@ -336,12 +357,12 @@ def _note_returns(kind: type[AdamW]) -> None:
 
 def _step_and_note(hooked: Any, optimizer: AdamW, *args: Any, **kwargs: Any) -> Any:
     loss = hooked(optimizer, *args, **kwargs)
-    optimizer._stepped = optimizer._norm = None
+    optimizer._done = _Done()
     return loss
 
 
 def _updater_for(parameter: torch.Tensor) -> Updater:
-    return DEVICE_UPDATER if DEVICE_UPDATER.is_for(parameter) else _HOST_UPDATER
+    return DEVICE_UPDATER if parameter.is_cuda else _HOST_UPDATER
 
 
 def _hyperparameters(group: dict[str, Any]) -> _Hyperparameters:

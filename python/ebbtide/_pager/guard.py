@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from .._base import dispatch_keys, torch_private
-from .._base.tensors import plain_type
+from .._base.tensors import plain_type, tensors_in
 
 _WITHHELD = (
     "Ebbtide has put off a change to this tensor, and this access goes around PyTorch's operators. "
@@ -99,7 +99,7 @@ def _guarded_class(kind: type) -> Any:
         # Copies are made with type(tensor)(...).
         "__new__": lambda _, *args, **kwargs: stands_for(*args, **kwargs),
         "__torch_function__": classmethod(_torch_function),
-        "__torch_dispatch__": classmethod(_torch_dispatch),
+        "__torch_dispatch__": classmethod(_reveal_and_call),
         "detach": _detach,
         "_ebbtide_guards": kind,
         "_ebbtide_stands_for": stands_for,
@@ -111,7 +111,7 @@ def _guarded_class(kind: type) -> Any:
 
 
 @torch_private.disable_dynamo
-def _torch_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _torch_function(kind: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         name = getattr(func.__self__, "__name__", "")
@@ -120,30 +120,25 @@ def _torch_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any 
             return func(*args, **(kwargs or {}))
     if name == "zero_" and (keeper := _keepers.get(id(args[0]))) and keeper.zero(args[0]):
         return args[0]
-    return _reveal_and_call(func, args, kwargs or {})
+    return _reveal_and_call(kind, func, types, args, kwargs)
 
 
 @torch_private.disable_dynamo
-def _torch_dispatch(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    return _reveal_and_call(func, args, kwargs or {})
-
-
-def _reveal_and_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    _reveal_among((args, kwargs))
+def _reveal_and_call(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    for tensor in tensors_in([*args, *kwargs.values()]):
+        _reveal(tensor)
     return func(*args, **kwargs)
 
 
-def _reveal_among(values: object) -> None:
-    for value in torch_private.tree_leaves(values):
-        if is_guarded(value) and (keeper := _keepers.get(id(value))):
-            keeper.reveal(value)
-        elif isinstance(value, list | tuple):  # a subclass, which PyTorch's parser looks into
-            _reveal_among(list(value))
+def _reveal(tensor: torch.Tensor) -> None:
+    if is_guarded(tensor) and (keeper := _keepers.get(id(tensor))):
+        keeper.reveal(tensor)
 
 
 def _detach(tensor: torch.Tensor) -> torch.Tensor:
     """`nn.Parameter(tensor)` takes a guarded one for a custom class, which `detach` must keep."""
-    _reveal_among(tensor)
+    _reveal(tensor)
     detached = tensor.detach()
     if sys._getframe(1).f_code is _NEW_PARAMETER and type(tensor) is nn.Parameter:
         return nn.Parameter(detached, requires_grad=False)

@@ -14,11 +14,9 @@ import torch
 
 from .._base import threads, torch_private
 from .._base.ranks import local
-from .._base.tensors import has_strides, is_dense
+from .._base.tensors import has_strides, is_dense, tensors_in
 from . import guard
 from .memory import Memory, Scaling, Update
-
-_SEQUENCES = (list, tuple)
 
 
 class _Entry(NamedTuple):
@@ -131,14 +129,9 @@ class Pending:
 
     def finish_for(self, values: Iterable[object]) -> None:
         """Make the changes that involve any of these tensors, or of the lists among them."""
-        if not self:
-            return
-        for value in values:
-            if isinstance(value, torch.Tensor):
-                if changes := self._by_storage.get(self._key(local(value))):
-                    self._finish(changes)
-            elif isinstance(value, _SEQUENCES):
-                self.finish_for(value)
+        for tensor in tensors_in(values) if self else ():
+            if changes := self._by_storage.get(self._key(local(tensor))):
+                self._finish(changes)
 
     def finish_updates(self) -> None:
         self._finish(self._updates)

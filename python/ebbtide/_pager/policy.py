@@ -9,13 +9,12 @@ from torch import nn
 from .._base.compiled import is_compiled
 from .._base.layers import Rule, Swap, find_layers, find_mlp, named_in
 from .._base.sizes import check_count, parse_size
+from .._trace.report import OPTIMIZER_MODES
 
 Size = int | float | str
 
 #: EBB_PLANNED
 PLANNED = 2**64 - 1
-
-_OPTIMIZER_MODES = ("planned", "virtual", "host")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,29 +69,24 @@ class Policy:
         object.__setattr__(self, "noop_layers", tuple(self.noop_layers))
         for index in self.noop_layers:
             check_count("each of noop_layers", index)
-        if self.prefetch_layers is not None:
-            check_count("prefetch_layers", self.prefetch_layers)
+        for name in ("prefetch_layers", "moe_memory_layers"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
         check_count("stages", self.stages, least=1)
         check_count("chunks", self.chunks, least=1)
         check_count("stage", self.stage)
         if self.stage >= self.stages:
             raise ValueError(f"stage must be below stages={self.stages}; it is {self.stage}")
-        if self.optimizer_mode not in _OPTIMIZER_MODES:
+        if self.optimizer_mode not in OPTIMIZER_MODES:
             raise ValueError(
-                f"optimizer_mode must be one of {_OPTIMIZER_MODES}; it is {self.optimizer_mode!r}"
+                f"optimizer_mode must be one of {OPTIMIZER_MODES}; it is {self.optimizer_mode!r}"
             )
-        _check_moe_options(self)
+        if self.moe_memory_level not in (None, 0, 1):
+            raise ValueError(f"moe_memory_level must be 0 or 1; it is {self.moe_memory_level!r}")
+        if self.moe_memory_layers and self.moe_memory_level == 0:
+            raise ValueError("moe_memory_layers counts the layers at level 1, but the level is 0")
         _smallest_bytes(self)
         optimizer_offload_bytes(self)
-
-
-def _check_moe_options(policy: Policy) -> None:
-    if policy.moe_memory_level not in (None, 0, 1):
-        raise ValueError(f"moe_memory_level must be 0 or 1; it is {policy.moe_memory_level!r}")
-    if policy.moe_memory_layers is not None:
-        check_count("moe_memory_layers", policy.moe_memory_layers)
-    if policy.moe_memory_layers and policy.moe_memory_level == 0:
-        raise ValueError("moe_memory_layers counts the layers at level 1, but the level is 0")
 
 
 def _as_names(option: str, value: Any) -> tuple[str, ...]:
@@ -163,7 +157,7 @@ def place(policy: Policy, chunks: Sequence[nn.Module]) -> Placement:
         raise ValueError("this policy needs layers: a ModuleList or Sequential of like modules")
     for option in ("swap_modules", "recompute_modules"):
         for name in getattr(policy, option) or ():
-            if not any(named_in(layer, name) for layer in layers):
+            if not any(named_in(layer, [name]) for layer in layers):
                 known = ", ".join(name for name, _ in layers[0].named_children()) if layers else ""
                 raise ValueError(f"{option}: no layer has a submodule {name!r}; there are: {known}")
 
@@ -176,7 +170,7 @@ def place(policy: Policy, chunks: Sequence[nn.Module]) -> Placement:
         swap = Swap.NEVER if by_hand else Swap.PLANNED
         if by_hand and _includes(policy.swap_layers, priority):
             swap = Swap.ALWAYS if policy.swap_modules is None else swap
-            for module in _all_named(layer, policy.swap_modules or ()):
+            for module in named_in(layer, policy.swap_modules or ()):
                 placement.rules[module] = replace(planned, swap=Swap.ALWAYS)
         placement.rules[layer] = replace(planned, swap=swap, is_layer=True)
         if _includes(policy.recompute_layers or 0, priority):
@@ -220,13 +214,9 @@ def _includes(limit: int | str | None, priority: int) -> bool:
     return not isinstance(limit, int) or priority < limit
 
 
-def _all_named(layer: nn.Module, names: Sequence[str]) -> list[nn.Module]:
-    return [module for name in names for module in named_in(layer, name)]
-
-
 def _to_recompute(policy: Policy, layer: nn.Module) -> list[nn.Module]:
     if policy.recompute_modules is not None:
-        return _all_named(layer, policy.recompute_modules)
+        return named_in(layer, policy.recompute_modules)
     mlp = find_mlp(layer)
     if mlp is None:
         raise ValueError(

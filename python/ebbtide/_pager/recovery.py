@@ -86,23 +86,6 @@ def finish_changes() -> None:
         paging.pager.pending.finish_all()
 
 
-class UnreturnedCall:
-    """The gradients of a call that has had its effect, and has not yet returned."""
-
-    def __init__(self, gradients: Iterable[torch.Tensor]) -> None:
-        self._versions = [(weakref.ref(gradient), _version(gradient)) for gradient in gradients]
-
-    def had(self, gradients: list[torch.Tensor]) -> bool:
-        return len(gradients) == len(self._versions) and all(
-            reference() is gradient and version == _version(gradient)
-            for (reference, version), gradient in zip(self._versions, gradients, strict=True)
-        )
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else torch_private.version(tensor)
-
-
 def check_sound(values: Iterable[object]) -> None:
     """Raises if any of the tensors among `values` is spoiled."""
     if not _spoiled:

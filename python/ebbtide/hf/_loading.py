@@ -16,11 +16,11 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from .._base.tensors import Role, is_movable
-from .._checkpoint import _progress, _storage_errors
+from .._checkpoint import _progress, _restore, _storage_errors
 from .._checkpoint.folder import Entry, Manifest
 from .._checkpoint.meeting import Meeting
 from .._checkpoint.model_state import ModelState
-from .._checkpoint.restore import ModelRestorer, listed
+from .._checkpoint.restore import ModelRestorer, listed, mismatch
 from .._checkpoint.saved import SavedPart
 from .._checkpoint.stream import copy_in_slices
 from .._checkpoint.tensor_file import DTYPES, Seal, Spec, TensorFile, parsing
@@ -48,13 +48,8 @@ def verified_seals(folder: Path) -> _seals.Seals:
 def load_version_1(folder: Path, seal: Seal, model: nn.Module) -> None:
     recovery.finish_or_abandon_updates()
     state = ModelState(model)
-    restorer = ModelRestorer(_saved_part(folder, seal), state)
-    with (
-        _storage_errors("load a model from", folder),
-        _progress("Loading", seal.data_bytes) as advance,
-        recovery.overwriting(restorer.targets(), state.parameters),
-    ):
-        restorer.restore(advance)
+    with _storage_errors("load a model from", folder):
+        _restore([ModelRestorer(_saved_part(folder, seal), state)], state, seal.data_bytes)
 
 
 def load(folder: Path, model: nn.Module) -> bool:
@@ -74,7 +69,7 @@ def load(folder: Path, model: nn.Module) -> bool:
         if not is_ours and conversion.changes_nothing:
             return False
         if is_ours and (differing := sorted(state.keys() ^ set(seals.entries))):
-            raise _mismatch(folder, f"only one of them has {listed(differing)}")
+            raise mismatch(folder, "model", f"only one of them has {listed(differing)}")
         conversion.check_reversible()
         targets = conversion.converted()
         if unfilled := _unfilled(folder, targets, specs):
@@ -169,13 +164,13 @@ def _unfilled(folder: Path, targets: dict[str, Any], specs: Specs) -> list[str]:
     for name, spec in _shared(specs, targets):
         if spec.shape != targets[name].shape:
             here = Spec.of(targets[name])
-            raise _mismatch(folder, f"'{name}' is {spec} there, and {here} in the model")
+            raise mismatch(folder, "model", f"'{name}' is {spec} there, and {here} in the model")
     tensors = {name: value for name, value in targets.items() if isinstance(value, torch.Tensor)}
     filled = {identity(tensor) for name, tensor in tensors.items() if name in specs}
     unfilled = [name for name, tensor in tensors.items() if identity(tensor) not in filled]
     unplaced = [name for name in specs if name not in targets]
     if unfilled and unplaced:
-        raise _mismatch(folder, f"it lacks {listed(unfilled)}, and has {listed(unplaced)}")
+        raise mismatch(folder, "model", f"it lacks {listed(unfilled)}, and has {listed(unplaced)}")
     return unfilled
 
 
@@ -209,7 +204,3 @@ def _copy(paths: list[Path], conversion: Conversion) -> None:
 
 def _saved_part(folder: Path, seal: Seal) -> SavedPart:
     return SavedPart(folder, Manifest(entries=[Entry("model", seal)]), "model", Meeting())
-
-
-def _mismatch(folder: Path, cause: str) -> ValueError:
-    return ValueError(f"the checkpoint in '{folder}' does not fit the model: {cause}")

@@ -8,16 +8,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from .._base.ranks import gather
+
 
 def check_group(name: str, group: object) -> None:
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"{name} must be a process group that holds this rank, not {group!r}")
-
-
-def gather(tensor: Tensor, group: ProcessGroup) -> list[Tensor]:
-    parts = [torch.empty_like(tensor) for _ in range(group.size())]
-    dist.all_gather(parts, tensor, group=group)
-    return parts
 
 
 def summed(tensor: Tensor, group: ProcessGroup | None) -> Tensor:

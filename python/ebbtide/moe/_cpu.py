@@ -4,16 +4,11 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._base.tensors import DTYPE_CODES
+from .._base.tensors import DTYPE_CODES, span_count
 from . import _buffers
 from ._checks import check_matrix, check_shape
+from ._portable import deliver
 from ._rules import Rules
-
-_CPU = torch.device("cpu")
-
-
-def _new(dtype: torch.dtype, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=_CPU)
 
 
 def _array(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
@@ -27,10 +22,8 @@ def _array(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor
 
 def _check_storage(name: str, tensor: Tensor) -> None:
     """Code that saves memory by hand shrinks storages under their tensors."""
-    last = tensor.storage_offset()
-    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        last += (size - 1) * stride
-    if last * tensor.itemsize >= tensor.untyped_storage().nbytes() and tensor.numel():
+    end_bytes = (tensor.storage_offset() + span_count(tensor)) * tensor.itemsize
+    if tensor.numel() and end_bytes > tensor.untyped_storage().nbytes():
         raise ValueError(f"the storage of {name} has been freed or shrunk")
 
 
@@ -58,10 +51,6 @@ def _output(out: Tensor | None, source: Tensor, rows: int) -> Tensor:
     return _input("out", out)
 
 
-def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
-    return result if out is None or out is result else out.copy_(result)
-
-
 def _struct(matrix: Tensor) -> tuple[int, int, int, int, int]:
     rows, columns = matrix.shape
     return matrix.data_ptr(), DTYPE_CODES[matrix.dtype], rows, columns, matrix.stride(0)
@@ -71,21 +60,27 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def empty_routing(logits: Tensor, rules: Rules) -> tuple[Tensor, ...]:
+    """The arrays of ebb_moe_routing."""
+    tokens, experts = logits.shape
+    return (
+        logits.new_empty(tokens, rules.topk, dtype=torch.int64),
+        logits.new_empty(tokens, rules.topk, dtype=torch.float32),
+        logits.new_empty(tokens, rules.topk, dtype=torch.bool),
+        logits.new_empty(experts, dtype=torch.int64),
+        logits.new_empty(experts, dtype=torch.int64),
+        logits.new_empty(tokens if rules.fix_router else 0, rules.topk, dtype=torch.int64),
+    )
+
+
 def route(logits: Tensor, bias: Tensor | None, rules: Rules) -> tuple[Tensor, ...]:
     logits = _input("logits", logits)
-    tokens, experts = logits.shape
+    experts = logits.shape[1]
     if bias is not None:
         bias = _array("expert_bias", bias, torch.float32, experts)
     router = rules.as_struct(experts, _address(bias))
     _native.moe_check_router(router)
-    results = (
-        _new(torch.int64, tokens, rules.topk),
-        _new(torch.float32, tokens, rules.topk),
-        _new(torch.bool, tokens, rules.topk),
-        _new(torch.int64, experts),
-        _new(torch.int64, experts),
-        _new(torch.int64, tokens if rules.fix_router else 0, rules.topk),
-    )
+    results = empty_routing(logits, rules)
     _native.moe_route(router, _struct(logits), tuple(map(Tensor.data_ptr, results)))
     return results
 
@@ -121,7 +116,7 @@ def sort(
     if num_rows is None:
         # Bounded, so that the kernel gets to name an absurd count.
         num_rows = int(rows_per_expert.clamp(0, tokens * topk).sum())
-    row_tokens, slot_rows = _new(torch.int64, num_rows), _new(torch.int64, tokens, topk)
+    row_tokens, slot_rows = indices.new_empty(num_rows), indices.new_empty(tokens, topk)
     _native.moe_sort(
         (indices.data_ptr(), 0, kept.data_ptr(), 0, rows_per_expert.data_ptr(), 0),
         (tokens, experts, topk, num_rows, row_tokens.data_ptr(), slot_rows.data_ptr()),
@@ -134,7 +129,7 @@ def permute(tokens: Tensor, row_tokens: Tensor, out: Tensor | None = None) -> Te
     row_tokens = _array("row_tokens", row_tokens, torch.int64, len(row_tokens))
     rows = _output(out, tokens, len(row_tokens))
     _native.moe_permute(_struct(tokens), row_tokens.data_ptr(), _struct(rows))
-    return _deliver(rows, out)
+    return deliver(rows, out)
 
 
 def permute_backward(grad_rows: Tensor, row_tokens: Tensor, num_tokens: int) -> Tensor:
@@ -161,7 +156,7 @@ def unpermute(
     _native.moe_unpermute(
         _struct(rows), slot_rows.data_ptr(), _address(weights), slot_rows.shape[1], _struct(tokens)
     )
-    return _deliver(tokens, out)
+    return deliver(tokens, out)
 
 
 def unpermute_backward(
@@ -175,7 +170,9 @@ def unpermute_backward(
     slot_rows, weights = _slots(slot_rows, weights, len(grad_tokens))
     topk = slot_rows.shape[1]
     grad_rows = _like(grad_tokens, num_rows)
-    grad_weights = _new(torch.float32, 0 if rows is None else len(slot_rows), topk)
+    grad_weights = slot_rows.new_empty(
+        0 if rows is None else len(slot_rows), topk, dtype=torch.float32
+    )
     rows = grad_rows if rows is None else _input("rows", rows)
     _native.moe_unpermute_backward(
         _struct(grad_tokens),

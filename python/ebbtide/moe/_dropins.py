@@ -3,6 +3,7 @@
 import sys
 from collections.abc import MutableMapping, Sequence
 from typing import Any
+from unittest import mock
 
 from torch import Tensor
 
@@ -82,10 +83,9 @@ def track_moe_metrics(
     per_layer_logging: bool = False,
 ) -> None:
     """Report the losses in `tracker`, reduced over its groups, and clear them."""
-    chosen_group = tracker.pipeline_group
-    if chosen_group is None:
-        tracker.pipeline_group = _megatrons_pipeline_group()
-    try:
+    chosen = tracker.pipeline_group
+    group = _megatrons_pipeline_group() if chosen is None else chosen
+    with mock.patch.object(tracker, "pipeline_group", group):
         tracker.report(
             iteration,
             scale=loss_scale,
@@ -94,8 +94,6 @@ def track_moe_metrics(
             wandb_writer=wandb_writer,
             per_layer=per_layer_logging,
         )
-    finally:
-        tracker.pipeline_group = chosen_group
 
 
 def _megatrons_pipeline_group() -> Any:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .. import _native
 from .._base import torch_private
 from .._base.errors import Error
 from . import _replicas
@@ -22,8 +21,7 @@ from ._handoff import Activation
 from ._local_experts import LocalExperts
 from ._migration import migrate
 from ._placement import ExpertPlacer, Seating
-from ._routing import Routing, route_by
-from ._rules import make_rules
+from ._routing import Routing, route, route_by
 from ._staged_mlp import StagedCall
 from ._tracker import LossTracker
 
@@ -93,8 +91,9 @@ class MoELayer(torch_private.ModuleWithConversion):
         **routing_options: Any,
     ) -> None:
         super().__init__()
-        self._rules = make_rules(topk, **routing_options)
-        _native.moe_check_router(self._rules.as_struct(num_experts, int(use_expert_bias)))
+        no_logits = torch.empty(0, num_experts, dtype=torch.float32, device="cpu")
+        any_bias = no_logits.new_zeros(num_experts) if use_expert_bias else None
+        self._rules = route(no_logits, topk, expert_bias=any_bias, **routing_options)._rules
         check_group("expert_parallel_group", expert_parallel_group)
         self.memory_level = memory_level
         self._gated, self.activation = gated, activation

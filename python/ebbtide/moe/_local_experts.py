@@ -21,20 +21,12 @@ class LocalExperts(Experts, torch_private.ModuleWithConversion):
     differ from each other, and are those of a layer that is not spread.
     """
 
-    def __init__(
-        self,
-        num_experts: int,
-        hidden_size: int,
-        ffn_hidden_size: int,
-        *,
-        group: ProcessGroup,
-        **options: Any,
-    ) -> None:
+    def __init__(self, num_experts: int, *sizes: int, group: ProcessGroup, **options: Any) -> None:
         self.placer = ExpertPlacer(num_experts, group.size())
         share = num_experts // group.size()
         starts = range(0, num_experts, share)
         self.seating = Seating(group, tuple(tuple(range(e, e + share)) for e in starts))
-        super().__init__(num_experts, hidden_size, ffn_hidden_size, **options)
+        super().__init__(num_experts, *sizes, **options)
         self._mark_split()
 
     def _seat_of(self, expert: int) -> int | None:

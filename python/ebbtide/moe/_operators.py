@@ -49,19 +49,6 @@ def _run_route(logits: Tensor, bias: Tensor | None, *options: Any) -> Any:
     return results
 
 
-def _fake_route(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, ...]:
-    rules = Rules(*options)
-    tokens, experts = logits.shape
-    return (
-        logits.new_empty(tokens, rules.topk, dtype=torch.int64),
-        logits.new_empty(tokens, rules.topk, dtype=torch.float32),
-        logits.new_empty(tokens, rules.topk, dtype=torch.bool),
-        logits.new_empty(experts, dtype=torch.int64),
-        logits.new_empty(experts, dtype=torch.int64),
-        logits.new_empty(tokens if rules.fix_router else 0, rules.topk, dtype=torch.int64),
-    )
-
-
 def _fake_sort(
     indices: Tensor, kept: Tensor, rows_per_expert: Tensor, num_rows: Any
 ) -> tuple[Tensor, Tensor]:
@@ -99,7 +86,7 @@ route = _define(
     "route(Tensor logits, Tensor? expert_bias, int topk, int score, int drop_policy, "
     "int num_groups, int group_topk, float scaling_factor, float capacity_factor, "
     "bool pad_to_capacity, bool fix_router) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _fake_route,
+    lambda logits, bias, *options: _cpu.empty_routing(logits, Rules(*options)),
     _run_route,
 )
 route_backward = _define(

@@ -146,12 +146,12 @@ def list_rows_by_token(row_tokens: Tensor, num_tokens: int) -> Tensor:
     return table.index_put_((row_tokens, columns), _arange(len(row_tokens), row_tokens))
 
 
-def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
-    return result if out is None else out.copy_(result)
+def deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    return result if out is None or out is result else out.copy_(result)
 
 
 def permute(tokens: Tensor, row_tokens: Tensor, out: Tensor | None = None) -> Tensor:
-    return _deliver(tokens.index_select(0, row_tokens), out)
+    return deliver(tokens.index_select(0, row_tokens), out)
 
 
 def permute_backward(grad_rows: Tensor, row_tokens: Tensor, num_tokens: int) -> Tensor:
@@ -171,7 +171,7 @@ def unpermute(
     for j, wanted in enumerate(slot_rows.unbind(1)):
         term = _rows_or_zeros(rows, wanted)
         total += term if weights is None else term * weights[:, j].where(wanted >= 0, 0)[:, None]
-    return _deliver(total.to(rows.dtype), out)
+    return deliver(total.to(rows.dtype), out)
 
 
 def unpermute_backward(

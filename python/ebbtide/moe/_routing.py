@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _operators, _portable
 from ._checks import check_device, check_matrix, check_shape
-from ._rules import Rules, make_rules
+from ._rules import KEEP_EARLIEST, KEEP_HEAVIEST, PRE_SOFTMAX, SIGMOID, SOFTMAX, Rules
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -74,17 +74,29 @@ def route(
         pad_to_capacity: Fill each expert up with the earliest tokens not routed to it.
         fix_router: For benchmarks: slot j of token t goes to expert (t * topk + j) mod E.
     """
-    rules = make_rules(
+    # What Rules cannot express is refused here. The C library refuses the rest.
+    if not isinstance(topk, int):
+        raise TypeError(f"topk must be an integer, not {topk!r}")
+    if score_function not in ("softmax", "sigmoid"):
+        raise ValueError(f"score_function must be 'softmax' or 'sigmoid', not {score_function!r}")
+    if drop_policy not in ("probs", "position"):
+        raise ValueError(f"drop_policy must be 'probs' or 'position', not {drop_policy!r}")
+    if capacity_factor is not None and not capacity_factor > 0:
+        raise ValueError(f"capacity_factor must be positive, not {capacity_factor}")
+    if (num_groups is None) != (group_topk is None):
+        raise ValueError("num_groups and group_topk must be given together")
+    if num_groups == 0:
+        raise ValueError("num_groups must be positive, not 0")
+    rules = Rules(
         topk,
-        score_function=score_function,
-        use_pre_softmax=use_pre_softmax,
-        num_groups=num_groups,
-        group_topk=group_topk,
-        scaling_factor=scaling_factor,
-        capacity_factor=capacity_factor,
-        drop_policy=drop_policy,
-        pad_to_capacity=pad_to_capacity,
-        fix_router=fix_router,
+        SIGMOID if score_function == "sigmoid" else PRE_SOFTMAX if use_pre_softmax else SOFTMAX,
+        KEEP_HEAVIEST if drop_policy == "probs" else KEEP_EARLIEST,
+        num_groups or 0,
+        group_topk or 0,
+        1.0 if scaling_factor is None else float(scaling_factor),
+        float(capacity_factor or 0),
+        bool(pad_to_capacity),
+        bool(fix_router),
     )
     check_matrix("logits", logits)
     return route_by(rules, logits, expert_bias, logits.dtype)

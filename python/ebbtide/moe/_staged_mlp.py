@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 
 from .._base.errors import Error
+from .._base.ranks import gather
 from .._base.tensors import DTYPE_CODES
 from .._pager import paging
 from . import _buffers, _operators
 from ._all_to_all import AllToAllHandoff
-from ._collectives import gather
 from ._handoff import Activation, Batch, Handoff
 from ._placement import Seating
 from ._routing import Routing, lay_out

@@ -5,6 +5,7 @@ The `fused` arguments make no difference: these functions are always fused.
 
 from collections.abc import MutableMapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -129,14 +130,11 @@ def track_moe_metrics(
     if force_initialize:
         for name in track_names or ():
             tracker._sums.setdefault(name, {})
-    noop_layers = tracker.noop_layers
-    tracker.noop_layers = frozenset(noop_layers) | _dense_layers(moe_layer_freq, tracker.num_layers)
-    try:
+    left_out = frozenset(tracker.noop_layers) | _dense_layers(moe_layer_freq, tracker.num_layers)
+    with mock.patch.object(tracker, "noop_layers", left_out):
         _dropins.track_moe_metrics(
             loss_scale, iteration, writer, wandb_writer, total_loss_dict, per_layer_logging
         )
-    finally:
-        tracker.noop_layers = noop_layers
 
 
 def _dense_layers(frequency: int | Sequence[int] | None, num_layers: int) -> set[int]:

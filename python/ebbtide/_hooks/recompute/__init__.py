@@ -42,12 +42,12 @@ class Recomputer:
     is as the user left it, and can be patched, copied or pickled.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, undo: ExitStack) -> None:
         self._chosen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._around: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         #: By the module whose call installed them.
         self._installed: dict[nn.Module, list[_Forward]] = {}
-        self._hooks: ExitStack | None = None
+        self._undo, self._is_hooked = undo, False
 
     def choose(self, model: nn.Module, recomputed: list[nn.Module]) -> None:
         """Of the modules in `model`, recompute exactly these."""
@@ -60,15 +60,14 @@ class Recomputer:
                 self._chosen.add(module)
             elif chosen and not chosen.isdisjoint(module.modules()):
                 self._around.add(module)
-        if self._chosen and self._hooks is None:
-            self._hooks = hooks = ExitStack()
+        if self._chosen and not self._is_hooked:
+            self._is_hooked, hooks = True, self._undo
+            hooks.callback(self._uninstall_all)
             enter, leave = outside_graphs(self._install), outside_graphs(self._uninstall)
             hooks.enter_context(module_hooks.register_module_forward_pre_hook(enter))
             hooks.enter_context(module_hooks.register_module_forward_hook(leave, always_call=True))
 
-    def remove(self) -> None:
-        if self._hooks is not None:
-            self._hooks.close()
+    def _uninstall_all(self) -> None:
         for module in list(self._installed):
             self._uninstall(module)
 

@@ -5,7 +5,6 @@ can start from the same state. If not, the tensors are stored as they would be w
 """
 
 import functools
-import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,15 +17,17 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ..._base import torch_private
 from ..._base.errors import Error
-from ..._base.layers import runs_unknown_code
+from ..._base.layers import home_of, is_known_code, runs_unknown_code
 from ..._base.ranks import local
 from ..._base.tensors import is_dense, is_ordinary, is_weight
+from ..saved import check_version
 from .fingerprint import Fingerprint
 from .snapshot import Snapshot
 
-# Their hooks are written for PyTorch's checkpoints, and so may fire twice.
-_REPEATABLE_PACKAGES = ("torch", "transformers", "ebbtide")
 _ADVICE = "Leave it out of recompute_layers or recompute_modules"
+
+#: Gives back a tensor that the outer hooks store.
+_Kept = Callable[[], torch.Tensor]
 
 
 class _Outer(NamedTuple):
@@ -35,15 +36,8 @@ class _Outer(NamedTuple):
     pack: Callable[[torch.Tensor], Any]
     unpack: Callable[[Any], torch.Tensor]
 
-
-class _Kept:
-    """A tensor that the outer hooks store."""
-
-    def __init__(self, outer: _Outer, tensor: torch.Tensor) -> None:
-        self._unpack, self._packed = outer.unpack, outer.pack(tensor)
-
-    def get(self) -> torch.Tensor:
-        return self._unpack(self._packed)
+    def keep(self, tensor: torch.Tensor) -> _Kept:
+        return functools.partial(self.unpack, self.pack(tensor))
 
 
 class _Dropped:
@@ -57,17 +51,12 @@ class _Dropped:
 
     def get(self) -> torch.Tensor:
         if self.kept is not None:
-            return self.kept.get()
+            return self.kept()
         if self.tensor is None and self.call is not None:
             self.call.run_again()
         tensor = self.tensor
         assert tensor is not None
-        if torch_private.version(tensor) != self.version:  # hooks switch autograd's own check off
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a tensor of shape {list(tensor.shape)} is at version "
-                f"{torch_private.version(tensor)}; expected version {self.version} instead"
-            )
+        check_version(tensor, self.version, tensor.shape)
         if self.call is not None and self.call.has_ended:
             self.tensor = None  # even if the graph is retained
         return tensor
@@ -78,7 +67,7 @@ class _Input(NamedTuple):
     requires_grad: bool
 
     def get(self) -> torch.Tensor:
-        return self.kept.get().detach().requires_grad_(self.requires_grad)
+        return self.kept().detach().requires_grad_(self.requires_grad)
 
 
 class _Run:
@@ -137,7 +126,7 @@ def _outer_hooks() -> _Outer | None:
     if not torch.is_grad_enabled() or torch_private.is_transforming():
         return None
     hooks = torch_private.top_saving_hooks(False)
-    if hooks is None or _home(hooks[0]) in (__name__, "torch.utils.checkpoint"):
+    if hooks is None or home_of(hooks[0]) in (__name__, "torch.utils.checkpoint"):
         return None
     return _Outer(*hooks)
 
@@ -213,7 +202,8 @@ class _Call:
             for table in (*tables, *torch_private.GLOBAL_FORWARD_HOOKS)
             for hook in table.values()
         )
-        return None if all(map(_may_fire_twice, hooks)) else "a forward hook would fire twice"
+        # The hooks of known packages are written for PyTorch's checkpoints, which fire them twice.
+        return None if all(map(is_known_code, hooks)) else "a forward hook would fire twice"
 
     def _check_alone(self, obstacle: str) -> None:
         """Ranks that repeat a collective would wait for ever for one that does not."""
@@ -230,7 +220,7 @@ class _Call:
             may_change = torch_private.storage_id(local(tensor)) not in self._first.kept_storages
             copies = may_change and is_dense(tensor) and not tensor.storage_offset()
             stored = tensor.detach().clone() if copies else tensor
-            kept[key] = _Input(_Kept(self._outer, stored), tensor.requires_grad)
+            kept[key] = _Input(self._outer.keep(stored), tensor.requires_grad)
         self._leaves = [kept.get(id(leaf), leaf) for leaf in leaves]
 
     def _let_go(self, *, keep: bool) -> None:
@@ -244,7 +234,7 @@ class _Call:
                 dropped.call = None  # so that backward raises, as it does with no policy
                 continue
             if keep:
-                dropped.kept, dropped.call = _Kept(self._outer, dropped.tensor), None
+                dropped.kept, dropped.call = self._outer.keep(dropped.tensor), None
             dropped.tensor = None
         if keep:
             del self._snapshot
@@ -307,7 +297,7 @@ class _Call:
             for device_type, (dtype, enabled) in self._autocasts.items():
                 undo.enter_context(torch.autocast(device_type, dtype, enabled, cache_enabled=False))
             for table in torch_private.GLOBAL_FORWARD_HOOKS:
-                if late := [key for key, hook in table.items() if not _may_fire_twice(hook)]:
+                if late := [key for key, hook in table.items() if not is_known_code(hook)]:
                     undo.callback(_set_hooks, table, dict(table))
                     _set_hooks(table, {key: table[key] for key in table if key not in late})
             yield
@@ -327,13 +317,3 @@ def _autocasts(device_types: set[str]) -> dict[str, tuple[torch.dtype, bool]]:
 def _set_hooks(table: dict[int, Any], hooks: dict[int, Any]) -> None:
     table.clear()
     table.update(hooks)
-
-
-def _home(function: Any) -> str:
-    """The name of the Python module that defines it."""
-    function = inspect.unwrap(function)
-    return getattr(getattr(function, "func", function), "__module__", None) or ""
-
-
-def _may_fire_twice(hook: object) -> bool:
-    return _home(hook).partition(".")[0] in _REPEATABLE_PACKAGES

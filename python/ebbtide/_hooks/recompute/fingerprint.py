@@ -6,7 +6,7 @@ import torch
 
 from ..._base import torch_private
 from ..._base.errors import Error
-from ..._base.tensors import is_dense
+from ..._base.tensors import flat, is_dense
 
 # A prime, so that rows of a usual width do not line up, and moving one changes the sums.
 _SUM_COUNT = 1021
@@ -22,9 +22,10 @@ class Fingerprint:
     def add(self, tensor: torch.Tensor, *, only_start: bool = False) -> None:
         if not tensor.numel() or tensor.is_meta or (only_start and not is_dense(tensor)):
             return
-        dense = tensor.detach() if is_dense(tensor) else tensor.detach().contiguous()
-        count = min(dense.numel(), _SUM_COUNT) if only_start else dense.numel()
-        words = dense.as_strided((count,), (1,)).view(_INTEGERS[min(dense.itemsize, 4)])
+        elements = flat(tensor if is_dense(tensor) else tensor.detach().contiguous())
+        words = elements[: _SUM_COUNT if only_start else None].view(
+            _INTEGERS[min(tensor.itemsize, 4)]
+        )
         rows, rest = divmod(len(words), _SUM_COUNT)
         # In the words' own type, which wraps around: a wider one would need a copy.
         sums = words[: len(words) - rest].view(rows, _SUM_COUNT).sum(0, dtype=words.dtype)

@@ -17,7 +17,7 @@ from torch import nn
 
 from ..._base import torch_private
 from ..._base.ranks import is_dtensor
-from ..._base.tensors import SMALLEST_BLOCK_BYTES, Layout, is_dense, is_ordinary
+from ..._base.tensors import SMALLEST_BLOCK_BYTES, flat, is_dense, is_ordinary, place_of
 from ..._pager import paging
 from ..parallel import is_fully_sharded
 
@@ -108,7 +108,8 @@ class _Elements:
 
     def _holds(self, elements: torch.Tensor | None) -> bool:
         with paging.resident(self._alias):
-            return elements is not None and torch.equal(_bytes(self._alias), _bytes(elements))
+            own = flat(self._alias).view(torch.uint8)
+            return elements is not None and torch.equal(own, flat(elements).view(torch.uint8))
 
     def _write(self, elements: torch.Tensor) -> None:
         if not (self._alias.is_cpu and self._holds(elements)):
@@ -116,16 +117,8 @@ class _Elements:
                 self._alias.copy_(elements)
 
     def _bind(self, alias: torch.Tensor) -> None:
-        if _place(self._tensor) != _place(alias):
+        if place_of(self._tensor) != place_of(alias):
             self._tensor.data = alias
-
-
-def _bytes(dense: torch.Tensor) -> torch.Tensor:
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-
-
-def _place(tensor: torch.Tensor) -> tuple[int, Layout]:
-    return torch_private.storage_id(tensor), Layout.of(tensor)
 
 
 class Snapshot:
