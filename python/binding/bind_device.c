@@ -1,63 +1,117 @@
-/* What there is to know of CUDA devices without a session. */
-#include "binding.h"
-
+/* What only a device has: opening and closing, and its blocks. */
 #include "base/error.h"
-#include "driver/link.h"
+#include "calls.h"
 
-enum {
-    MOST_DEVICES = 64
-};
-
-static PyObject *cuda_devices(PyObject *module, PyObject *arguments) {
-    (void)module;
-    const char *library = NULL;
-    if (!PyArg_ParseTuple(arguments, "z", &library)) {
-        return NULL;
-    }
-    ebb_device_facts facts[MOST_DEVICES];
-    int count = 0;
-    ebb_status status = EBB_OK;
-    EBB_WITHOUT_GIL(status = ebb_cuda_list(library, facts, MOST_DEVICES, &count));
-    PyObject *devices = status == EBB_OK ? PyList_New(0) : ebb_py_raise(status);
-    for (int i = 0; devices && i < count && i < MOST_DEVICES; i++) {
-        PyObject *one =
-            Py_BuildValue("sKi", facts[i].name, (unsigned long long)facts[i].memory_bytes,
-                          facts[i].driver_version);
-        if (!one || PyList_Append(devices, one) != 0) {
-            Py_CLEAR(devices);
-        }
-        Py_XDECREF(one);
-    }
-    return devices;
-}
-
-static ebb_status open_and_measure(const char *library, int ordinal, size_t size_bytes,
-                                   ebb_link_rates *rates) {
-    ebb_driver *device = NULL;
+static ebb_status open_both(const char *library, int ordinal, ebb_device_options *options,
+                            ebb_device **device) {
     ebb_error first = {0};
-    EBB_TRY(ebb_cuda_open(library, ordinal, &device));
-    ebb_error_keep(&first, ebb_device_measure_link(device, size_bytes, rates));
-    ebb_error_keep(&first, device->table->close(device));
+    EBB_TRY(ebb_cuda_open(library, ordinal, &options->driver));
+    ebb_error_keep(&first, ebb_device_open(options, device));
+    if (first.status != EBB_OK) {
+        (void)options->driver->table->close(options->driver);
+    }
     return ebb_error_raise(&first);
 }
 
-static PyObject *measure_link(PyObject *module, PyObject *arguments) {
-    (void)module;
+static PyObject *device_open(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ebb_device_options options = {.host = ebb_process_ram()};
     const char *library = NULL;
     int ordinal = 0;
-    size_t size_bytes = 0;
-    if (!PyArg_ParseTuple(arguments, "ziO&", &library, &ordinal, ebb_py_size, &size_bytes)) {
-        return NULL;
-    }
-    ebb_link_rates rates = {0};
-    ebb_status status = EBB_OK;
-    EBB_WITHOUT_GIL(status = open_and_measure(library, ordinal, size_bytes, &rates));
-    if (status != EBB_OK) {
-        return ebb_py_raise(status);
-    }
-    return Py_BuildValue("dd", rates.to_host_bytes_per_s, rates.to_device_bytes_per_s);
+    PyObject *allocator = NULL;
+    bool opened =
+        PyArg_ParseTuple(arguments, "ziOO&O&O&O&O&O&", &library, &ordinal, &allocator, ebb_py_size,
+                         &options.device_bytes, ebb_py_size, &options.margin_bytes, ebb_py_size,
+                         &options.page_bytes, ebb_py_size, &options.pinned_bytes, ebb_py_size,
+                         &options.segment_bytes, ebb_py_disk, &options.disk);
+    options.callbacks = ebb_py_callbacks(allocator);
+    ebb_device *device = NULL;
+    ebb_py_caller caller = {0};
+    opened = opened && EBB_CALL(&caller, open_both(library, ordinal, &options, &device));
+    PyMem_Free((void *)options.disk.folders);
+    return opened ? ebb_py_device(device, options.driver, allocator) : NULL;
 }
 
-PyMethodDef ebb_py_device_methods[] = {{"cuda_devices", cuda_devices, METH_VARARGS, NULL},
-                                       {"measure_link", measure_link, METH_VARARGS, NULL},
-                                       {NULL, NULL, 0, NULL}};
+static PyObject *device_close(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    EBB_PARSE("")
+    return EBB_NONE_AFTER(&caller, ebb_device_close(caller.device, caller.stream));
+}
+
+static PyObject *device_is_paging(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    bool is_paging = false;
+    EBB_PARSE("")
+    EBB_WITHOUT_GIL(is_paging = ebb_device_is_paging(caller.device));
+    return PyBool_FromLong(is_paging);
+}
+
+static PyObject *abandon_devices(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    ebb_py_abandon_devices();
+    Py_RETURN_NONE;
+}
+
+static PyObject *device_adopt(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *owner = NULL;
+    ebb_device_storage storage = {0};
+    ebb_identity identity = {0};
+    int fixed = 0;
+    EBB_PARSE("OKO&piK", &owner, &storage.address, ebb_py_size, &storage.size_bytes, &fixed,
+              &identity.role, &identity.key)
+    storage.owner = Py_NewRef(owner);
+    storage.fixed = fixed;
+    ebb_block *block = NULL;
+    if (!EBB_CALL(&caller,
+                  ebb_device_adopt(caller.device, caller.stream, storage, identity, &block))) {
+        Py_DECREF(owner);
+        return NULL;
+    }
+    return ebb_py_handle(&caller, EBB_DROP_BLOCK, block, (ebb_range){0});
+}
+
+static PyObject *device_make_state(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    size_t size_bytes = 0;
+    int is_mappable = 0;
+    ebb_block *block = NULL;
+    EBB_PARSE("O&p", ebb_py_size, &size_bytes, &is_mappable)
+    return EBB_CALL(&caller, ebb_device_make_state(caller.device, size_bytes, is_mappable, &block))
+               ? ebb_py_handle(&caller, EBB_DROP_BLOCK, block, (ebb_range){0})
+               : NULL;
+}
+
+static PyObject *device_copy(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ebb_block *block = NULL;
+    size_t offset_bytes = 0;
+    size_t size_bytes = 0;
+    void *host = NULL;
+    int write = 0;
+    EBB_PARSE("O&O&O&O&p", ebb_py_pointer, &block, ebb_py_size, &offset_bytes, ebb_py_size,
+              &size_bytes, ebb_py_address, &host, &write)
+    return EBB_NONE_AFTER(&caller, write ? ebb_device_write(caller.device, caller.stream, block,
+                                                            offset_bytes, size_bytes, host)
+                                         : ebb_device_read(caller.device, caller.stream, block,
+                                                           offset_bytes, size_bytes, host));
+}
+
+static PyObject *device_make_room(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    size_t size_bytes = 0;
+    EBB_PARSE("O&", ebb_py_size, &size_bytes)
+    return EBB_NONE_AFTER(&caller, ebb_device_make_room(caller.device, caller.stream, size_bytes));
+}
+
+static PyObject *device_notify(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ebb_notice_kind kind = EBB_CHANGED;
+    ebb_block *block = NULL;
+    EBB_PARSE("iO&", &kind, ebb_py_pointer, &block)
+    ebb_sched_notify(caller.sched, kind, block);
+    Py_RETURN_NONE;
+}
+
+static PyObject *device_sum_squares(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ebb_block *block = NULL;
+    EBB_PARSE("O&", ebb_py_pointer, &block)
+    return EBB_NONE_AFTER(&caller, ebb_device_sum_squares(caller.device, caller.stream, block));
+}
+
+PyMethodDef ebb_py_device_methods[] = {
+    EBB_METHOD(device_open),        EBB_METHOD(device_close),     EBB_METHOD(device_is_paging),
+    EBB_METHOD(abandon_devices),    EBB_METHOD(device_adopt),     EBB_METHOD(device_make_state),
+    EBB_METHOD(device_copy),        EBB_METHOD(device_make_room), EBB_METHOD(device_notify),
+    EBB_METHOD(device_sum_squares), {NULL, NULL, 0, NULL}};

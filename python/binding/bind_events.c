@@ -1,180 +1,111 @@
-/* The events of a step, and the memory that they are about. */
-#include "memory_object.h"
+/* The scheduler of either memory: its policy, the events of a step, and tasks. */
+#include "calls.h"
+#include "tasks/adamw.h"
 
-#define SAVED_CAPSULE "ebbtide.saved"
+static const ebb_range NO_BYTES;
 
-static PyObject *declare(PyObject *module, PyObject *arguments) {
-    (void)module;
-    void *storage = NULL;
-    ebb_identity identity;
-    if (!PyArg_ParseTuple(arguments, "O&iK", ebb_py_address, &storage, &identity.role,
-                          &identity.key)) {
-        return NULL;
-    }
-    return PyBool_FromLong(ebb_runtime_declare(ebb_process_runtime(), storage, identity));
+static PyObject *set_policy(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ebb_policy policy;
+    EBB_PARSE("iO&O&O&", &policy.state_mode, ebb_py_size, &policy.optimizer_offload_bytes,
+              ebb_py_size, &policy.prefetch_layers, ebb_py_size, &policy.smallest_bytes)
+    return EBB_NONE_AFTER(&caller, ebb_sched_set_policy(caller.sched, policy));
 }
 
-static PyObject *make(PyObject *module, PyObject *arguments) {
-    (void)module;
-    size_t size_bytes = 0;
-    void *source = NULL;
-    ebb_identity identity = {.role = EBB_ROLE_COUNT};
-    if (!PyArg_ParseTuple(arguments, "O&O&|iK", ebb_py_size, &size_bytes, ebb_py_address, &source,
-                          &identity.role, &identity.key)) {
-        return NULL;
-    }
-    void *storage = NULL;
-    ebb_status status = EBB_OK;
-    const ebb_identity *known = identity.role == EBB_ROLE_COUNT ? NULL : &identity;
-    EBB_INTERRUPTIBLY(
-        status = ebb_runtime_make(ebb_process_runtime(), size_bytes, source, known, &storage));
-    return status == EBB_OK ? ebb_py_memory(NULL, storage, size_bytes) : ebb_py_raise(status);
-}
-
-static PyObject *vacate(PyObject *module, PyObject *arguments) {
-    (void)module;
-    size_t size_bytes = 0;
-    if (!PyArg_ParseTuple(arguments, "|O&", ebb_py_size, &size_bytes)) {
-        return NULL;
-    }
-    ebb_runtime *runtime = ebb_process_runtime();
-    ebb_status status = EBB_OK;
-    EBB_INTERRUPTIBLY(status = size_bytes ? ebb_runtime_vacate_bytes(runtime, size_bytes)
-                                          : ebb_runtime_vacate(runtime));
-    return ebb_py_none_or_raise(status);
-}
-
-static PyObject *begin(PyObject *module, PyObject *arguments) {
-    (void)module;
+static PyObject *begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_activity activity = EBB_IDLE;
     int claim = 0;
-    if (!PyArg_ParseTuple(arguments, "i|p", &activity, &claim)) {
-        return NULL;
-    }
-    ebb_status status = EBB_OK;
-    EBB_WITHOUT_GIL(status = ebb_runtime_begin(ebb_process_runtime(), activity, claim));
-    return ebb_py_none_or_raise(status);
+    EBB_PARSE("i|p", &activity, &claim)
+    return EBB_NONE_AFTER(&caller, ebb_sched_begin(caller.sched, caller.stream, activity, claim));
 }
 
-static PyObject *end_step(PyObject *module, PyObject *unused) {
-    (void)module, (void)unused;
-    ebb_status status = EBB_OK;
-    EBB_WITHOUT_GIL(status = ebb_runtime_end_step(ebb_process_runtime()));
-    return ebb_py_none_or_raise(status);
+static PyObject *end_step(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    EBB_PARSE("")
+    return EBB_NONE_AFTER(&caller, ebb_sched_end_step(caller.sched, caller.stream));
 }
 
-static PyObject *held_memory(ebb_status status, ebb_hold *held, void *address, size_t size_bytes) {
-    if (status != EBB_OK) {
-        return ebb_py_raise(status);
-    }
-    return held ? ebb_py_memory(held, address, size_bytes) : Py_NewRef(Py_None);
-}
-
-static PyObject *hold(PyObject *module, PyObject *arguments) {
-    (void)module;
+static PyObject *hold(PyObject *Py_UNUSED(module), PyObject *arguments) {
     unsigned long long key = 0;
     PyObject *list = NULL;
     int write = 0;
-    if (!PyArg_ParseTuple(arguments, "KO!p", &key, &PyList_Type, &list, &write)) {
-        return NULL;
-    }
+    EBB_PARSE("KO!p", &key, &PyList_Type, &list, &write)
     size_t count = (size_t)PyList_Size(list);
     ebb_range *ranges = PyMem_Calloc(count + 1, sizeof *ranges);
-    if (!ranges) {
-        return PyErr_NoMemory();
+    bool is_well = ranges || PyErr_NoMemory();
+    for (size_t i = 0; ranges && i < count && is_well; i++) {
+        is_well = ebb_py_range(PyList_GetItem(list, (Py_ssize_t)i), &ranges[i]);
     }
-    size_t parsed = 0;
-    while (parsed < count &&
-           ebb_py_range(PyList_GetItem(list, (Py_ssize_t)parsed), &ranges[parsed])) {
-        parsed++;
-    }
-    PyObject *result = NULL;
-    if (parsed == count) {
-        ebb_hold *held = NULL;
-        ebb_status status = EBB_OK;
-        EBB_INTERRUPTIBLY(
-            status = ebb_runtime_hold(ebb_process_runtime(), key, ranges, count, write, &held));
-        result = held_memory(status, held, NULL, 0);
-    }
+    ebb_hold *held = NULL;
+    is_well = is_well && EBB_CALL(&caller, ebb_sched_hold(caller.sched, caller.stream, key, ranges,
+                                                          count, write, &held));
     PyMem_Free(ranges);
-    return result;
+    return is_well ? ebb_py_handle(&caller, EBB_END_HOLD, held, NO_BYTES) : NULL;
 }
 
-static PyObject *is_crowded(PyObject *module, PyObject *unused) {
-    (void)module, (void)unused;
-    return PyBool_FromLong(ebb_runtime_is_crowded(ebb_process_runtime()));
-}
-
-static void forget(PyObject *capsule) {
-    ebb_runtime_forget(ebb_process_runtime(), PyCapsule_GetPointer(capsule, SAVED_CAPSULE));
-}
-
-static PyObject *save(PyObject *module, PyObject *arguments) {
-    (void)module;
+static PyObject *save(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_range range;
     int offload = 0;
     size_t layer = 0;
-    if (!PyArg_ParseTuple(arguments, "O&pO&", ebb_py_range, &range, &offload, ebb_py_size,
-                          &layer)) {
-        return NULL;
-    }
     ebb_saved *saved = NULL;
-    ebb_status status = EBB_OK;
-    EBB_INTERRUPTIBLY(status =
-                          ebb_runtime_save(ebb_process_runtime(), range, offload, layer, &saved));
-    if (!saved) {
-        return ebb_py_none_or_raise(status);
-    }
-    PyObject *capsule = PyCapsule_New(saved, SAVED_CAPSULE, forget);
-    if (!capsule) {
-        ebb_runtime_forget(ebb_process_runtime(), saved);
-    }
-    return capsule;
+    EBB_PARSE("O&pO&", ebb_py_range, &range, &offload, ebb_py_size, &layer)
+    return EBB_CALL(&caller,
+                    ebb_sched_save(caller.sched, caller.stream, range, offload, layer, &saved))
+               ? ebb_py_handle(&caller, EBB_DROP_SAVED, saved, NO_BYTES)
+               : NULL;
 }
 
-static PyObject *restore(PyObject *module, PyObject *arguments) {
-    (void)module;
-    PyObject *capsule = NULL;
-    void *storage = NULL;
-    size_t size_bytes = 0;
-    if (!PyArg_ParseTuple(arguments, "OO&O&", &capsule, ebb_py_address, &storage, ebb_py_size,
-                          &size_bytes)) {
-        return NULL;
-    }
-    ebb_saved *saved = PyCapsule_GetPointer(capsule, SAVED_CAPSULE);
-    if (!saved) {
-        return NULL;
-    }
+static PyObject *restore(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ebb_saved *saved = NULL;
+    ebb_range bytes = NO_BYTES;
     ebb_hold *held = NULL;
-    ebb_status status = EBB_OK;
-    EBB_INTERRUPTIBLY(status = ebb_runtime_restore(ebb_process_runtime(), saved, &held));
-    return held_memory(status, held, storage, size_bytes);
+    EBB_PARSE("O&|O&", ebb_py_pointer, &saved, ebb_py_range, &bytes)
+    return EBB_CALL(&caller, ebb_sched_restore(caller.sched, caller.stream, saved, &held))
+               ? ebb_py_handle(&caller, EBB_END_HOLD, held, bytes)
+               : NULL;
 }
 
-static PyObject *gradient_ready(PyObject *module, PyObject *arguments) {
-    (void)module;
-    void *storage = NULL;
-    unsigned long long key = 0;
-    ebb_dtype dtype = EBB_F32;
-    size_t count = 0;
-    if (!PyArg_ParseTuple(arguments, "O&KiO&", ebb_py_address, &storage, &key, &dtype, ebb_py_size,
-                          &count)) {
-        return NULL;
-    }
-    ebb_status status = EBB_OK;
-    EBB_WITHOUT_GIL(
-        status = ebb_runtime_gradient_ready(ebb_process_runtime(), storage, key, dtype, count));
-    return ebb_py_none_or_raise(status);
+static PyObject *announce_adamw(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ebb_adamw_task task = {.options = {.struct_size = sizeof task.options, .round_gradient = 1},
+                           .launch = ebb_py_launch_adamw};
+    ebb_adamw_options *options = &task.options;
+    ebb_range *arrays = task.arrays;
+    ebb_job *job = NULL;
+    EBB_PARSE("K(ddddddKK)iiO&(O&O&O&O&O&O&)", &task.key, &options->lr, &options->beta1,
+              &options->beta2, &options->eps, &options->weight_decay, &options->gradient_scale,
+              &options->step, &options->maximize, &task.dtype, &task.gradient_dtype, ebb_py_size,
+              &task.count, ebb_py_range, &arrays[0], ebb_py_range, &arrays[1], ebb_py_range,
+              &arrays[2], ebb_py_range, &arrays[3], ebb_py_range, &arrays[4], ebb_py_range,
+              &arrays[5])
+    task.launcher = caller.allocator;
+    return EBB_CALL(&caller, ebb_adamw_announce(caller.sched, &task, &job))
+               ? ebb_py_handle(&caller, EBB_DROP_JOB, job, NO_BYTES)
+               : NULL;
 }
 
-PyMethodDef ebb_py_events_methods[] = {{"declare", declare, METH_VARARGS, NULL},
-                                       {"make", make, METH_VARARGS, NULL},
-                                       {"vacate", vacate, METH_VARARGS, NULL},
-                                       {"begin", begin, METH_VARARGS, NULL},
-                                       {"end_step", end_step, METH_NOARGS, NULL},
-                                       {"hold", hold, METH_VARARGS, NULL},
-                                       {"is_crowded", is_crowded, METH_NOARGS, NULL},
-                                       {"save", save, METH_VARARGS, NULL},
-                                       {"restore", restore, METH_VARARGS, NULL},
-                                       {"gradient_ready", gradient_ready, METH_VARARGS, NULL},
-                                       {NULL, NULL, 0, NULL}};
+static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ebb_job *job = NULL;
+    EBB_PARSE("O&", ebb_py_pointer, &job)
+    return EBB_NONE_AFTER(&caller, job ? ebb_sched_run(caller.sched, caller.stream, job) : EBB_OK);
+}
+
+static PyObject *discard(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ebb_range range;
+    EBB_PARSE("O&", ebb_py_range, &range)
+    return EBB_NONE_AFTER(&caller, caller.device
+                                       ? ebb_device_discard(caller.device, (void *)range.storage,
+                                                            range.offset_bytes, range.size_bytes)
+                                       : ebb_ram_discard(ebb_process_ram(), range));
+}
+
+static PyObject *is_damaged(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ebb_range range;
+    bool damaged = false;
+    EBB_PARSE("O&", ebb_py_range, &range)
+    EBB_WITHOUT_GIL(damaged = caller.device ? ebb_device_is_damaged(caller.device, range.storage)
+                                            : ebb_ram_is_damaged(ebb_process_ram(), range.storage));
+    return PyBool_FromLong(damaged);
+}
+
+PyMethodDef ebb_py_events_methods[] = {
+    EBB_METHOD(set_policy), EBB_METHOD(begin),      EBB_METHOD(end_step),       EBB_METHOD(hold),
+    EBB_METHOD(save),       EBB_METHOD(restore),    EBB_METHOD(announce_adamw), EBB_METHOD(run),
+    EBB_METHOD(discard),    EBB_METHOD(is_damaged), {NULL, NULL, 0, NULL}};

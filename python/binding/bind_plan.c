@@ -1,4 +1,4 @@
-/* The planner, on the tables of a record. */
+/* The planner, on the tables of a trace. */
 #include "binding.h"
 
 #include <stdlib.h>
@@ -94,8 +94,7 @@ static ebb_trace trace_of(const tables *input) {
                        input->points.count, input->pieces.count, input->uses.count};
 }
 
-static PyObject *plan_need(PyObject *module, PyObject *args) {
-    (void)module;
+static PyObject *plan_need(PyObject *Py_UNUSED(module), PyObject *args) {
     tables input = empty_tables();
     PyObject *result = NULL;
     if (PyArg_ParseTuple(args, "O&O&O&", read_table, &input.points, read_table, &input.pieces,
@@ -135,8 +134,7 @@ static PyObject *forecast_object(const ebb_forecast *forecast) {
                          (count)forecast->written_bytes);
 }
 
-static PyObject *plan_forecast(PyObject *module, PyObject *args) {
-    (void)module;
+static PyObject *plan_forecast(PyObject *Py_UNUSED(module), PyObject *args) {
     tables input = empty_tables();
     ebb_plan_options options = {0};
     PyObject *result = NULL;
@@ -152,6 +150,5 @@ static PyObject *plan_forecast(PyObject *module, PyObject *args) {
     return result;
 }
 
-PyMethodDef ebb_py_plan_methods[] = {{"plan_need", plan_need, METH_VARARGS, NULL},
-                                     {"plan_forecast", plan_forecast, METH_VARARGS, NULL},
-                                     {NULL, NULL, 0, NULL}};
+PyMethodDef ebb_py_plan_methods[] = {
+    EBB_METHOD(plan_need), EBB_METHOD(plan_forecast), {NULL, NULL, 0, NULL}};

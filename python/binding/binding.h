@@ -19,23 +19,15 @@ PyObject *ebb_py_none_or_raise(ebb_status status);
 int ebb_py_address(PyObject *number, void *address);
 int ebb_py_size(PyObject *number, void *size);
 
+#define EBB_METHOD(name) \
+    { #name, name, METH_VARARGS, NULL }
+
 /* Runs a statement with the GIL released. */
 #define EBB_WITHOUT_GIL(statement)                   \
     do {                                             \
         PyThreadState *thread = PyEval_SaveThread(); \
         statement;                                   \
         PyEval_RestoreThread(thread);                \
-    } while (0)
-
-/* A watch that runs Python's signal handlers, and stops the call if one raises. */
-ebb_watch ebb_py_signal_watch(void);
-
-/* The same for a call that may take long, and that Ctrl-C then makes fail. */
-#define EBB_INTERRUPTIBLY(statement)                                 \
-    do {                                                             \
-        ebb_watch outer = ebb_watch_exchange(ebb_py_signal_watch()); \
-        EBB_WITHOUT_GIL(statement);                                  \
-        (void)ebb_watch_exchange(outer);                             \
     } while (0)
 
 #endif

@@ -39,18 +39,6 @@ PyObject *ebb_py_none_or_raise(ebb_status status) {
     return status == EBB_OK ? Py_NewRef(Py_None) : ebb_py_raise(status);
 }
 
-static bool a_handler_raises(void) {
-    PyGILState_STATE state = PyGILState_Ensure();
-    bool raised = PyErr_CheckSignals() != 0;
-    PyGILState_Release(state);
-    return raised;
-}
-
-ebb_watch ebb_py_signal_watch(void) {
-    const uint64_t interval_ns = 100000000;
-    return (ebb_watch){.should_stop = a_handler_raises, .interval_ns = interval_ns};
-}
-
 int ebb_py_address(PyObject *number, void *address) {
     *(void **)address = PyLong_AsVoidPtr(number);
     return !PyErr_Occurred();

@@ -16,10 +16,10 @@ from ._base.errors import Error
 from ._base.folders import PathName, swap_folders
 from ._base.ranks import is_dtensor, local
 from ._base.sizes import check_count, parse_size
-from ._base.tensors import Activity, Role
+from ._base.tensors import RAM, Activity, Role
 from ._cpu import allocator
 from ._cpu.memory import CpuMemory
-from ._device.tier import DeviceMemory
+from ._device.memory import DeviceMemory
 from ._hooks import parallel
 from ._hooks.recompute import Recomputer
 from ._hooks.tracker import Tracker
@@ -71,9 +71,11 @@ class Session:
         if io_engine not in _ENGINES:
             raise ValueError(f"io_engine must be one of {list(_ENGINES)}; it is {io_engine!r}")
         folders = self._folders = swap_folders(path)
-        options = (
-            parse_size(memory, name="memory"),
-            PLANNED if margin is None else parse_size(margin, name="margin", allow_zero=True),
+        budget_bytes = parse_size(memory, name="memory")
+        margin_bytes = (
+            PLANNED if margin is None else parse_size(margin, name="margin", allow_zero=True)
+        )
+        disk = (
             tuple(map(os.fsencode, folders)),
             _ENGINES[io_engine],
             0 if io_block_size is None else parse_size(io_block_size, name="io_block_size"),
@@ -85,13 +87,13 @@ class Session:
             _native.close_session()  # if Ctrl-C cut an opening or a closing short
         if moe := sys.modules.get("ebbtide.moe"):
             moe.empty_cache()
-        swap_in_memory = _native.open_session(*options)
+        _native.open_session(budget_bytes, margin_bytes, disk)
         try:
-            _warn_of_set_up(folders, swap_in_memory)  # which raises, if warnings are errors
+            _warn_of_set_up(folders)  # which raises, if warnings are errors
             self._memory: Memory = (
                 CpuMemory()
                 if device_memory is None
-                else DeviceMemory(device_memory, margin_bytes=options[1], disk=options[2:])
+                else DeviceMemory(device_memory, margin_bytes=margin_bytes, disk=disk)
             )
             self._tracker = paging.pager = Tracker(self._memory)
         except BaseException:
@@ -184,11 +186,10 @@ class Session:
         """Write the last step to a file that Perfetto opens and `ebbtide plan` predicts from."""
         self._check_open()
         step = self._memory.last_step()
-        if not _native.knows_the_disk():
-            # Too little has moved to know the disk, and a prediction will need its rates.
+        if not step["knows_the_disk"]:  # too little has moved, and a prediction needs its rates
             *_, write_rate, read_rate = _native.examine_folder(self._folders[0])
-            capacity_bytes, _, _, handling = step["tiers"][1]
-            step["tiers"][1] = (capacity_bytes, read_rate, write_rate, handling)
+            capacity_bytes, _, _, handling = step["tiers"][-1]
+            step["tiers"][-1] = (capacity_bytes, read_rate, write_rate, handling)
         write_trace(step, path)
 
     def save_picture(self, path: PathName) -> None:
@@ -224,13 +225,13 @@ def _count_or_default(name: str, value: int | None) -> int:
     return value
 
 
-def _warn_of_set_up(folders: list[str], swap_in_memory: bool) -> None:
+def _warn_of_set_up(folders: list[str]) -> None:
     if failure := allocator.hook_failure():
         _warn_once(
             f"Ebbtide cannot serve PyTorch's allocations ({failure}). It will copy tensors "
             "instead, which is slower and needs a larger budget."
         )
-    if swap_in_memory:
+    if _native.report(RAM)["swap_in_memory"]:
         message = f"Swapping to {', '.join(folders)} saves nothing: a folder there is in memory."
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 

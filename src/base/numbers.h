@@ -36,4 +36,10 @@ static inline size_t ebb_dtype_bytes(ebb_dtype dtype) {
     return dtype == EBB_F32 ? 4 : 2;
 }
 
+/* 0 while the amount is too small to go by. */
+static inline double ebb_per_second(uint64_t amount, uint64_t least_amount, uint64_t duration_ns) {
+    return amount >= least_amount && duration_ns > 0 ? 1e9 * (double)amount / (double)duration_ns
+                                                     : 0;
+}
+
 #endif

@@ -4,10 +4,6 @@
 
 #include "base/numbers.h"
 
-size_t ebb_os_buffer_page_bytes(void) {
-    return ebb_os_memory_page_bytes();
-}
-
 void *ebb_os_buffer_map(size_t size_bytes) {
     size_t reserved_bytes = ebb_max(size_bytes, EBB_HUGE_PAGE_BYTES); /* less is not aligned */
     void *buffer = NULL;

@@ -4,8 +4,6 @@
 
 #include "os/memory.h"
 
-size_t ebb_os_buffer_page_bytes(void);
-
 /* Zeroed memory that starts on a huge page and is made of them where the system allows. A forked
  * child does not inherit it. `size_bytes` is a multiple of the page size. NULL if refused. */
 void *ebb_os_buffer_map(size_t size_bytes);

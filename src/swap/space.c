@@ -188,3 +188,16 @@ void ebb_space_free(ebb_space *space) {
     free_extents(&space->quarantine);
     *space = (ebb_space){0};
 }
+
+ebb_disk_facts ebb_space_facts(const ebb_space *space, size_t least_bytes) {
+    ebb_queue_info info = {.struct_size = sizeof info};
+    (void)ebb_queue_describe(space->queue, &info);
+    return (ebb_disk_facts){info.read_bytes + info.written_bytes,
+                            ebb_per_second(info.read_bytes, least_bytes, info.read_ns),
+                            ebb_per_second(info.written_bytes, least_bytes, info.write_ns),
+                            info.in_memory};
+}
+
+uint64_t ebb_space_capacity_bytes(const ebb_space *space) {
+    return space->reserved_bytes + ebb_queue_free_bytes(space->queue);
+}

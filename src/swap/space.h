@@ -53,4 +53,22 @@ void ebb_space_after_fork(ebb_space *space);
 /* Frees the bookkeeping, once every extent has been dropped. Leaves the disk queue alone. */
 void ebb_space_free(ebb_space *space);
 
+/* The rates are 0 until `least_bytes` have gone that way. */
+typedef struct ebb_disk_facts {
+    uint64_t moved_bytes;
+    double read_bytes_per_s;
+    double write_bytes_per_s;
+    bool in_memory;
+} ebb_disk_facts;
+
+ebb_disk_facts ebb_space_facts(const ebb_space *space, size_t least_bytes);
+
+/* What it has, and what it can still get. */
+uint64_t ebb_space_capacity_bytes(const ebb_space *space);
+
+/* A measured rate, or for 0 a guess. */
+static inline double ebb_disk_rate(double bytes_per_s) {
+    return bytes_per_s > 0 ? bytes_per_s : 1e9;
+}
+
 #endif

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from ebbtide import Policy, moe
 from ebbtide._base import folders
-from ebbtide._device import tier
+from ebbtide._device import memory
 from gpu_training import (
     LanguageModel,
     assert_same,
@@ -115,12 +115,12 @@ def the_host_updates_alike_under_every_budget():
 
 @case()
 def what_ram_cannot_hold_goes_to_disk():
-    before, tier.PINNED_BYTES = tier.PINNED_BYTES, plain().peak_bytes // 4
+    before, memory.PINNED_BYTES = memory.PINNED_BYTES, plain().peak_bytes // 4
     try:
         report = assert_same_as_plain(share=0.3)
-        assert report.peak_pinned_bytes <= tier.PINNED_BYTES, report
+        assert report.peak_pinned_bytes <= memory.PINNED_BYTES, report
     finally:
-        tier.PINNED_BYTES = before
+        memory.PINNED_BYTES = before
     assert report.swap_bytes > 0
     assert report.optimizer_state.read_bytes + report.activations.read_bytes > 0
 

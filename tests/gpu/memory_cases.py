@@ -7,7 +7,7 @@ from unittest import mock
 
 import ebbtide
 import torch
-from ebbtide._device import tier
+from ebbtide._device import memory as gpu_memory
 from gpu_training import MEMORY, device
 from registry import case, raises
 from torch import nn
@@ -17,7 +17,7 @@ MIB = 1 << 20
 
 def open_session(device_memory, memory=MEMORY, *, pinned_bytes=0, **options):
     """With segments of the usual size, since these tensors are not scaled down."""
-    with mock.patch.multiple(tier, SEGMENT_BYTES=0, PINNED_BYTES=pinned_bytes):
+    with mock.patch.multiple(gpu_memory, SEGMENT_BYTES=0, PINNED_BYTES=pinned_bytes):
         return ebbtide.Session(memory, device_memory=device_memory, **options)
 
 

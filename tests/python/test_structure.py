@@ -36,15 +36,9 @@ C_LAYERS = {
     "swap/": ("io/",),
     "staging/": ("io/",),
     "sched/": ("plan/",),
+    "tasks/": ("sched/", "optim/"),
     "memory/ram/": _UNDER_A_MEMORY,
     "memory/device/": (*_UNDER_A_MEMORY, "driver/", "memory/ram/sharing.h"),
-}
-#: Files that break those rules, each with the header. Nothing may be added.
-C_EXCEPTIONS = {
-    ("memory/device/tier.h", "memory/ram/runtime.h"),
-    ("memory/ram/runtime.h", "plan/step.h"),
-    ("memory/ram/store/block.h", "plan/trace.h"),
-    ("sched/recorder.h", "memory/ram/store/block.h"),
 }
 
 #: Not private in PyTorch: most are of the standard library or of transformers.
@@ -53,7 +47,6 @@ OTHERS_PRIVATE_NAMES = {
     *("_queue", "_signal", "_thread", "_weight_conversions"),
     "_extra_state",  # a key of a state_dict, which is a stored format
 }
-NOT_SEARCHED = ("_base.torch_private", "_device.blocks", "_device.caching", "_device.memory")
 
 
 def parsed_modules():
@@ -105,7 +98,7 @@ def test_c_includes_only_point_down():
         allowed = (layer, "base/", "os/", "ebbtide/", *C_LAYERS[layer])
         headers = re.findall(r'^\s*#\s*include "(.+)"', path.read_text(), re.MULTILINE)
         upward |= {(name, header) for header in headers if not header.startswith(allowed)}
-    assert upward - C_EXCEPTIONS == set()
+    assert upward == set()
 
 
 def is_private(name):
@@ -154,7 +147,7 @@ def test_private_names_of_pytorch_stand_in_one_module():
     found = {
         (module, name)
         for module, tree in MODULES.items()
-        if module not in NOT_SEARCHED
+        if module != "_base.torch_private"
         for name in foreign_names(tree, own, pytorchs)
         if is_private(name) and name not in OTHERS_PRIVATE_NAMES
     }

@@ -15,6 +15,12 @@ from . import torch_private
 #: The address of a storage, and the offset and size of a part of it, in bytes.
 ByteRange = tuple[int, int, int]
 
+#: As the first argument of a native call: it is meant for RAM, not for a device.
+RAM = None
+
+#: A size that reaches to the end of a storage.
+TO_THE_END = 2**64 - 1
+
 #: EBB_SMALLEST_BLOCK_BYTES: anything smaller stays on the C heap.
 SMALLEST_BLOCK_BYTES = 32 << 10
 
@@ -156,8 +162,8 @@ def tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
             yield from tensors_in(value)
 
 
-def storage_of(memory: "_native.Memory") -> torch.UntypedStorage:
-    return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+def storage_of(handle: "_native.Handle") -> torch.UntypedStorage:
+    return torch.frombuffer(handle, dtype=torch.uint8).untyped_storage()
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -13,9 +13,13 @@ from .._base.sizes import format_size, parse_size
 from .._trace.file import read_trace
 from .._trace.trace import PHASES, Tier, Trace
 
+# Of more RAM, a GPU's plan gets this much. See ebb_device_ram_bytes().
+_PLANNED_SHARE_OF_RAM = 45 / 64
+
 
 class _Setting(NamedTuple):
     budget_bytes: int
+    ram_budget_bytes: int
     disk: Tier
 
 
@@ -30,23 +34,24 @@ class _Outcome(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("trace", type=Path, help="a file from Session.save_trace()")
     parser.add_argument("--memory", metavar="SIZE", help="such as 1GiB (default: as recorded)")
+    parser.add_argument("--device-memory", metavar="SIZE", help="the same, for a GPU's trace")
     parser.add_argument("--disk-speed", metavar="RATE", help="such as 2GB/s (default: as recorded)")
 
 
 def run(options: argparse.Namespace) -> int:
     trace = read_trace(options.trace)
-    recorded = _Setting(trace.budget_bytes, trace.tiers[-1])
-    asked = _changed(recorded, options.memory, options.disk_speed)
+    recorded = _Setting(trace.budget_bytes, trace.ram_budget_bytes, trace.tiers[-1])
+    asked = _changed(recorded, options, trace.is_of_device)
     least_bytes, phase = _least_budget(trace)
     least = f"{-(-least_bytes // 2**20)}MiB"
     if asked.budget_bytes < least_bytes:
         raise BudgetError(
             f"{format_size(asked.budget_bytes)} is too little for this step: the least budget is "
-            f"--memory {least}, which its {phase} needs"
+            f"--{'device-' * trace.is_of_device}memory {least}, which its {phase} needs"
         )
     columns = [
-        _cells("recorded", recorded, _measured(trace)),
-        _cells("predicted", asked, _predicted(trace, asked)),
+        _cells(trace, "recorded", recorded, _measured(trace)),
+        _cells(trace, "predicted", asked, _predicted(trace, asked)),
     ]
     for label in columns[0]:
         print(f"{label:<19}" + "".join(f"{column[label]:>13}" for column in columns))
@@ -54,11 +59,18 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _changed(setting: _Setting, memory: str | None, disk_speed: str | None) -> _Setting:
-    if memory is not None:
-        setting = setting._replace(budget_bytes=parse_size(memory, name="--memory"))
-    if disk_speed is not None:
-        rate = _parse_rate(disk_speed)
+def _changed(setting: _Setting, options: argparse.Namespace, is_of_device: bool) -> _Setting:
+    if options.memory is not None:
+        setting = setting._replace(ram_budget_bytes=parse_size(options.memory, name="--memory"))
+    if options.device_memory is not None:
+        if not is_of_device:
+            raise ValueError("--device-memory needs the trace of a session with device_memory")
+        size_bytes = parse_size(options.device_memory, name="--device-memory")
+        setting = setting._replace(budget_bytes=size_bytes)
+    elif not is_of_device:
+        setting = setting._replace(budget_bytes=setting.ram_budget_bytes)
+    if options.disk_speed is not None:
+        rate = _parse_rate(options.disk_speed)
         disk = setting.disk._replace(read_bytes_per_s=rate, write_bytes_per_s=rate)
         setting = setting._replace(disk=disk)
     return setting
@@ -90,15 +102,24 @@ def _measured(trace: Trace) -> _Outcome:
 def _predicted(trace: Trace, setting: _Setting) -> _Outcome:
     tiers = [*trace.tiers[:-1], setting.disk]
     tiers[0] = tiers[0]._replace(capacity_bytes=setting.budget_bytes - _reserve_bytes(trace))
+    if trace.is_of_device:
+        more_bytes = (setting.ram_budget_bytes - trace.ram_budget_bytes) * _PLANNED_SHARE_OF_RAM
+        ram = tiers[1]
+        tiers[1] = ram._replace(capacity_bytes=max(ram.capacity_bytes + int(more_bytes), 0))
+        tiers[2] = setting.disk._replace(  # what the disk holds crosses the link as well
+            read_bytes_per_s=min(setting.disk.read_bytes_per_s, ram.read_bytes_per_s),
+            write_bytes_per_s=min(setting.disk.write_bytes_per_s, ram.write_bytes_per_s),
+        )
     tables = trace.points, trace.pieces, trace.uses
     return _Outcome(*_native.plan_forecast(*tables, tiers, trace.margin_bytes, trace.strategy))
 
 
-def _cells(heading: str, setting: _Setting, outcome: _Outcome) -> dict[str, str]:
+def _cells(trace: Trace, heading: str, setting: _Setting, outcome: _Outcome) -> dict[str, str]:
     stalls_ns = zip(PHASES, outcome.stall_ns_by_phase, strict=True)
     return {
         "": heading,
         "budget": format_size(setting.budget_bytes),
+        **({"RAM budget": format_size(setting.ram_budget_bytes)} if trace.is_of_device else {}),
         "disk read speed": f"{setting.disk.read_bytes_per_s / 1e9:.3g} GB/s",
         "disk write speed": f"{setting.disk.write_bytes_per_s / 1e9:.3g} GB/s",
         "step time": _format_time(outcome.step_ns),

@@ -11,6 +11,7 @@ from .._base import torch_private
 from .._base.errors import Error
 from .._base.tensors import (
     DTYPE_CODES,
+    RAM,
     SMALLEST_BLOCK_BYTES,
     Activity,
     Layout,
@@ -24,8 +25,8 @@ from .._base.tensors import (
     storage_of,
 )
 from .._pager import guard
-from .._pager.policy import PLANNED, Policy, optimizer_offload_bytes
-from .._trace.report import Report, current_report
+from .._pager.policy import Policy, placement_by_hand
+from .._trace.report import Report, from_counts
 from . import allocator
 from .arrays import LiveArrays
 from .saved import Copier, HostStored
@@ -50,8 +51,7 @@ class CpuMemory:
                 raise Error(f"{name} is on {parameter.device}: give the session a device_memory")
 
     def set_policy(self, policy: Policy) -> None:
-        distance = PLANNED if policy.prefetch_layers is None else policy.prefetch_layers
-        _native.set_policy(optimizer_offload_bytes(policy), distance)
+        _native.set_policy(RAM, 0, *placement_by_hand(policy), 0)
 
     def is_movable(self, value: object) -> TypeGuard[torch.Tensor]:
         return is_movable(value)
@@ -137,13 +137,13 @@ class CpuMemory:
                 self.begin(Activity.IDLE)
 
     def begin(self, activity: Activity, claim: bool = False) -> None:
-        _native.begin(activity, claim)
+        _native.begin(RAM, activity, claim)
 
     def end_step(self) -> None:
-        _native.end_step()
+        _native.end_step(RAM)
 
     def hold(self, tensors: Sequence[torch.Tensor], *, key: int, write: bool) -> object:
-        return _native.hold(key, list(map(byte_range, tensors)), write)
+        return _native.hold(RAM, key, list(map(byte_range, tensors)), write)
 
     def store(self, tensor: torch.Tensor, *, offload: bool, layer: int) -> HostStored:
         return self._store(tensor, offload=offload, layer=layer)
@@ -160,10 +160,10 @@ class CpuMemory:
         """Only tensors on a device ask for this."""
 
     def report(self) -> Report:
-        return current_report()
+        return from_counts(Report, _native.report(RAM))
 
     def last_step(self) -> dict[str, Any]:
-        return _native.last_step()
+        return _native.last_step(RAM)
 
     def close(self) -> None:
         _native.close_session()

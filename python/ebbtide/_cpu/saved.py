@@ -6,11 +6,11 @@ import torch
 
 from .. import _native
 from .._base import torch_private
-from .._base.tensors import Layout, byte_range, storage_address, storage_of
+from .._base.tensors import RAM, Layout, byte_range, storage_address, storage_of
 
 
 class HostStored:
-    """A saved storage. Its bytes are the runtime's, or PyTorch's until `copy_if_unused`."""
+    """A saved storage. Its bytes are a block, or PyTorch's until `copy_if_unused`."""
 
     __slots__ = ("__weakref__", "address", "handle", "layer", "offload", "size_bytes", "storage")
 
@@ -18,7 +18,7 @@ class HostStored:
         storage = tensor.untyped_storage()
         self.address, self.size_bytes = storage.data_ptr(), storage.nbytes()
         self.offload, self.layer = offload, layer
-        self.handle = _native.save(byte_range(tensor), offload, layer)
+        self.handle = _native.save(RAM, byte_range(tensor), offload, layer)
         self.storage = storage if self.handle is None else None
 
     def copy_if_unused(self) -> None:
@@ -30,13 +30,16 @@ class HostStored:
             return
         copy = storage_of(_native.make(self.size_bytes, self.storage.data_ptr()))
         self.address = copy.data_ptr()
-        self.handle = _native.save((self.address, 0, self.size_bytes), self.offload, self.layer)
+        self.handle = _native.save(
+            RAM, (self.address, 0, self.size_bytes), self.offload, self.layer
+        )
         self.storage = None if self.handle else copy
 
     def fetch(self, layout: Layout) -> torch.Tensor:
         if self.storage is not None:
             return layout.on(self.storage)
-        return layout.on(storage_of(_native.restore(self.handle, self.address, self.size_bytes)))
+        hold = _native.restore(RAM, self.handle, (self.address, 0, self.size_bytes))
+        return layout.on(storage_of(hold))
 
 
 class Copier:

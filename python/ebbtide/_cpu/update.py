@@ -8,6 +8,7 @@ import torch
 from .. import _native
 from .._base.tensors import (
     DTYPE_CODES,
+    RAM,
     byte_range,
     dense_strides,
     has_strides,
@@ -39,7 +40,7 @@ class HostUpdate:
         if self._work is None:
             return
         handle, strided, flat = self._work
-        _native.run_update(handle)
+        _native.run(RAM, handle)
         if strided is not None:
             strided.copy_(flat)
         self._work = None
@@ -60,7 +61,7 @@ class HostScaling:
             flat.numel(),
             byte_range(flat),
         )
-        self._handle: object = None
+        self._handle: _native.Handle | None = None
         self.storages = [gradient.untyped_storage()]
         self.storage_keys = [storage_address(gradient)]
 
@@ -70,12 +71,14 @@ class HostScaling:
         if not self.has_begun:  # no sooner, or the gradient would be fetched ahead
             options = UpdateOptions(0, 0, 0, 0, 0, self.factor, 1, False)
             arrays = [_NO_ARRAY, self._range, *[_NO_ARRAY] * len(STATE_ARRAYS)]
-            handle = _native.expect_update(0, options, self._code, self._code, self._count, arrays)
+            handle = _native.announce_adamw(
+                RAM, 0, options, self._code, self._code, self._count, arrays
+            )
             self._handle, self.has_begun = self._handle or handle, True
-        _native.run_update(self._handle)
+        _native.run(RAM, self._handle)
         if self._copy_back:
             self._copy_back[0].copy_(self._copy_back[1])
-        self.storages = []
+        self.storages, self._handle = [], None
 
 
 class HostUpdater:
@@ -115,7 +118,8 @@ class HostUpdater:
         if paging.pager:
             paging.pager.backward.declare(gradient, key)
         arrays = [flat, gradient, *state]
-        handle = _native.expect_update(
+        handle = _native.announce_adamw(
+            RAM,
             key,
             options,
             DTYPE_CODES[parameter.dtype],

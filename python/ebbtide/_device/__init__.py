@@ -1,1 +1,1 @@
-"""Training on a CUDA device: PyTorch's side of the device runtime in src/memory/device."""
+"""Training on a CUDA device: PyTorch's side of src/memory/device."""

@@ -4,14 +4,12 @@ import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
+from .._base import torch_private
 from . import cuda
 
-_C: Any = torch._C
-_snapshot: Any = torch.cuda.memory._snapshot
 #: It maps memory in such pages, for all but tensors under 1 MiB.
 _PAGE_BYTES = 20 << 20
 _EXPANDABLE = "expandable_segments"
@@ -27,14 +25,14 @@ def page_bytes() -> int:
 
 
 def _configure(*settings: str) -> None:
-    _C._accelerator_setAllocatorSettings(",".join(filter(None, settings)))
+    torch_private.configure_allocator(",".join(filter(None, settings)))
 
 
 @contextmanager
 def expandable_segments() -> Iterator[None]:
     """Free pages can then go back to the driver, whatever lies beside them. The user's own choice
     stands."""
-    found = _snapshot()["allocator_settings"] if _is_native() else {}
+    found = torch_private.allocator_snapshot()["allocator_settings"] if _is_native() else {}
     before = found.get("PYTORCH_CUDA_ALLOC_CONF", "").strip(", ")
     if found.get(_EXPANDABLE, True) or _EXPANDABLE in before:
         yield
@@ -56,15 +54,15 @@ def _whole_bytes(index: int) -> int:
 
 
 def reserve(size_bytes: int, limit_bytes: int, device: torch.device) -> bool:
-    """See ebb_tier_callbacks. At a limit the allocator gives back its cache before it fails."""
+    """See ebb_device_callbacks. At a limit the allocator gives back its cache before it fails."""
     if size_bytes == 0:
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved(device) <= limit_bytes
     index = device.index
     # Rounded up, or the user's limit could lose a byte each time that it is put back.
-    fraction = min(math.nextafter(_C._cuda_getMemoryFraction(index), 2), 1.0)
+    fraction = min(math.nextafter(torch_private.memory_fraction(index), 2), 1.0)
     try:
-        _C._cuda_setMemoryFraction(min(fraction, limit_bytes / _whole_bytes(index)), index)
+        torch_private.set_memory_fraction(min(fraction, limit_bytes / _whole_bytes(index)), index)
         return cuda.allocate(size_bytes, device) is not None
     finally:
-        _C._cuda_setMemoryFraction(fraction, index)
+        torch_private.set_memory_fraction(fraction, index)

@@ -26,7 +26,7 @@ def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tens
 
 def _has_left(value: object) -> bool:
     block = block_of(value) if isinstance(value, torch.Tensor) else None
-    return block is not None and not block.memory.address
+    return block is not None and not block.contents.address
 
 
 def _is_one_span(tensor: torch.Tensor) -> bool:
@@ -55,8 +55,8 @@ def _copy(target: torch.Tensor, source: Any) -> torch.Tensor | None:
         return None
     if host.is_cpu and away.numel() and (block := block_of(away)):
         with paging.resident(host, write=not write):
-            block.runtime.call(
-                _native.tier_copy, block.handle, *_span(away), host.data_ptr(), write
+            block.scheduler.call(
+                _native.device_copy, block.handle, *_span(away), host.data_ptr(), write
             )
     torch.autograd.graph.increment_version(target)
     return target

@@ -21,7 +21,7 @@ from .._base.patches import replace_for_good, wrapped
 from .._base.tensors import dense_strides, flat, is_dense, plain_type, tensors_in
 from .._pager import paging
 from . import direct, functions, sliced
-from .blocks import ACTIVATION, Block, Loan, Runtime, block_of
+from .blocks import ACTIVATION, Block, Loan, Scheduler, block_of
 
 
 @torch_private.disable_dynamo
@@ -111,13 +111,13 @@ class Hold:
     _loan: Loan | None = None
 
     def __init__(
-        self, runtime: Runtime, tensors: Sequence[torch.Tensor], *, key: int, write: bool
+        self, scheduler: Scheduler, tensors: Sequence[torch.Tensor], *, key: int, write: bool
     ) -> None:
         found = [(tensor, block_of(tensor)) for tensor in tensors]
-        ours = [(t, b) for t, b in found if b and b.runtime is runtime and not b.is_sliced]
-        self._runtime = runtime
+        ours = [(t, b) for t, b in found if b and b.scheduler is scheduler and not b.is_sliced]
+        self._scheduler = scheduler
         self._opened: list[tuple[torch.Tensor, Block]] = []
-        self._loan = runtime.acquire(list(dict.fromkeys(b for _, b in ours)), key, write)
+        self._loan = scheduler.acquire(list(dict.fromkeys(b for _, b in ours)), key, write)
         for tensor, block in ours:
             if is_gated(tensor):
                 self._opened.append((tensor, block))
@@ -130,7 +130,7 @@ class Hold:
         if self._loan is not None and self._loan.blocks:
             for tensor, block in self._opened:
                 _gate_or_release(tensor, block)
-            self._runtime.end_later(self._loan)
+            self._scheduler.end_later(self._loan)
 
 
 def _call_with_elements(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -153,7 +153,7 @@ def _call_with_elements(func: Any, name: str, args: tuple[Any, ...], kwargs: dic
         result = func(*args, **kwargs)
         _gate_views(result)
         if name in functions.EXPORTING and (block := block_of(args[0])):
-            block.last_hold = block.runtime.acquire([block], block.key + 3, True).handle
+            block.last_hold = block.scheduler.acquire([block], block.key + 3, True).handle
     return result
 
 
@@ -183,15 +183,15 @@ def _fetched(tensors: list[torch.Tensor], *, lasting: bool, write: bool) -> Iter
     holds: list[Hold] = []
     with contextlib.ExitStack() as afterwards:
         afterwards.callback(holds.clear)  # even while a traceback keeps this frame alive
-        for runtime in {block.runtime for block in whole}:
-            own = [block for block in whole if block.runtime is runtime]
-            holds.append(Hold(runtime, tensors, key=own[0].key + 2, write=True))
+        for scheduler in {block.scheduler for block in whole}:
+            own = [block for block in whole if block.scheduler is scheduler]
+            holds.append(Hold(scheduler, tensors, key=own[0].key + 2, write=True))
             if lasting:
-                runtime.pin(own)
+                scheduler.pin(own)
         for block in blocks:
             if block.is_sliced and not lasting:  # it has no address to give
                 afterwards.enter_context(sliced.assembled(block, write=write))
-                for tensor in block.memory.followers():
+                for tensor in block.contents.followers():
                     set_class(tensor, plain_type(tensor))
                     afterwards.callback(gate, tensor, block)
         if not tensors or any(map(is_gated, tensors)):

@@ -1,180 +1,357 @@
-"""Device memory, as the runtime asks for it and gives it back."""
+"""The memory of a model that computes on a CUDA device, over pinned RAM and disk."""
 
-import weakref
-from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import Any, cast
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeGuard
 
 import torch
+from torch import nn
 
 from .. import _native
-from .._base.tensors import DTYPE_CODES, Layout
-from .._pager import guard, paging
-from .._pager.memory import UpdateOptions
-from . import arithmetic, caching, cuda
+from .._base import torch_private
+from .._base.errors import Error
+from .._base.patches import replaced
+from .._base.ranks import is_dtensor
+from .._base.sizes import format_size, parse_size
+from .._base.tensors import Activity, Layout, Role, is_dense, is_ordinary, is_plain
+from .._base.torch_private import export_tracer
+from .._cpu.memory import CpuMemory
+from .._pager import paging
+from .._pager.memory import Stored
+from .._pager.policy import OPTIMIZER_MODES, Policy, Size, placement_by_hand
+from .._trace.report import DeviceReport, Report, from_counts
+from . import arrival, caching, cuda, pretrained, second_order, sliced
+from .blocks import ACTIVATION, Block, Loan, Scheduler, block_of
+from .contents import Contents, absent
+from .gate import Hold, can_gate, gate, is_gated
 
-_C: Any = torch._C
-_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
-_ABSENT = (
-    "Ebbtide has moved this tensor off the device, and this access goes around PyTorch's Python "
-    "interface. Take the tensor anew from its model inside `with session.fetch(...)`, or use "
-    "state_dict()."
-)
+#: EBB_DEVICE_SMALLEST_BYTES: a smaller transfer is mostly latency.
+SMALLEST_BYTES = 512 << 10
+#: With 0 the scheduler chooses these from the budgets.
+SEGMENT_BYTES = 0
+PINNED_BYTES = 0
 
-_by_storage = cast("weakref.WeakValueDictionary[int, Memory]", paging.wandering)
-
-
-def memory_of(tensor: torch.Tensor) -> "Memory | None":
-    return _by_storage.get(_C._storage_address(tensor)) if _C._has_storage(tensor) else None
-
-
-class Memory:
-    """The bytes of a block, and the tensors that follow them from one storage to the next.
-
-    While the bytes are away, those tensors are on a storage that raises when it is read. So is, for
-    good, any other tensor that is left on the old one.
-    """
-
-    def __init__(self, storage: torch.UntypedStorage, *, is_present: bool) -> None:
-        self.storage = storage
-        self.size_bytes = storage.nbytes()
-        self.address = storage.data_ptr() if is_present else 0
-        self.tensors: dict[int, weakref.ref[torch.Tensor]] = {}
-        self.block: weakref.ref[Any] | None = None  # to its `Block`
-        #: For a gradient, which fills the storage.
-        self.dtype = torch.uint8
-        self.norm: torch.Tensor | None = None
-        self._is_withheld = False
-        _by_storage[storage._cdata] = self
-
-    def followers(self) -> list[torch.Tensor]:
-        alive = (reference() for reference in list(self.tensors.values()))
-        return [t for t in alive if t is not None and _C._storage_address(t) == self.storage._cdata]
-
-    def has_strays(self) -> bool:
-        """Whether tensors use it that would not follow."""
-        return bool(_C._storage_Use_Count(self.storage._cdata) > 1 + len(self.followers()))
-
-    def was_resized(self) -> bool:
-        """By its user, so that the runtime's address is wrong."""
-        storage = self.storage
-        if not self.address or self._is_withheld:
-            return False
-        return (storage.nbytes(), storage.data_ptr()) != (self.size_bytes, self.address)
-
-    def discard(self, offset_bytes: int, size_bytes: int) -> None:
-        if block := self.block and self.block():
-            block.runtime.call(_native.tier_discard, block.handle, offset_bytes, size_bytes)
-
-    def is_damaged(self) -> bool:
-        block = self.block and self.block()
-        return bool(block and block.runtime.call(_native.tier_is_damaged, block.handle))
-
-    def withhold_address(self, withheld: bool) -> None:
-        """For a guard. While the bytes are away, their storage raises anyway."""
-        self._is_withheld = withheld
-        if self.address:
-            guard.withhold_address(self.storage._cdata, withheld)
-
-    def arrive(self, storage: torch.UntypedStorage) -> None:
-        self._move_to(storage)
-        self.address = storage.data_ptr()
-        if self._is_withheld:
-            self.withhold_address(True)
-
-    def leave(self) -> None:
-        old = self.storage
-        if self._is_withheld:
-            guard.withhold_address(old._cdata, False)
-        self._move_to(cuda.storage_at(0, self.size_bytes, old.device))
-        self.address = 0
-        self.forbid()
-        if self.tensors:  # an activation's bytes are final, so whoever has them may keep them
-            cuda.free(old)
-            _C._set_storage_data_ptr_access_error_msg(old._cdata, _ABSENT)
-
-    def forbid(self) -> None:
-        _C._set_storage_data_ptr_access_error_msg(self.storage._cdata, _ABSENT)
-
-    def unregister(self) -> None:
-        if _by_storage.get(self.storage._cdata) is self:
-            del _by_storage[self.storage._cdata]
-
-    def _move_to(self, storage: torch.UntypedStorage) -> None:
-        if followers := self.followers():
-            inferring = torch.is_inference_mode_enabled()
-            with (
-                _C.DisableTorchFunction(),
-                torch.inference_mode(False) if inferring else nullcontext(),
-                _C._DisableTorchDispatch(),
-                _C._DisableFuncTorch(),
-            ):
-                for tensor in followers:
-                    _C.TensorBase.data.__set__(tensor, Layout.of(tensor).on(storage))
-        self.unregister()
-        self.storage = storage
-        _by_storage[storage._cdata] = self
+_OLDEST_TORCH = "2.11.0.dev0"
+_state_keys = itertools.count(1)
 
 
-def absent(layout: Layout, device: torch.device) -> tuple[torch.Tensor, Memory]:
-    """A dense tensor whose bytes are not on the device."""
-    memory = Memory(cuda.storage_at(0, layout.size_bytes, device), is_present=False)
-    with torch.inference_mode(False):
-        tensor = layout.on(memory.storage)
-    memory.forbid()
-    return tensor, memory
+class _Kept:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._storage = tensor.untyped_storage()
+
+    def fetch(self, layout: Layout) -> torch.Tensor:
+        return layout.on(self._storage)
 
 
-class Callbacks:
-    """ebb_tier_callbacks, on PyTorch's allocator and kernels."""
+class _Saved:
+    def __init__(self, block: Block, *, offload: bool, layer: int) -> None:
+        self._block = block
+        block.scheduler.settle()
+        self._handle = block.scheduler.call(_native.save, block.range(), offload, layer)
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        #: What is on its way, and slices of optimizer state.
-        self._obtained: dict[int, torch.UntypedStorage] = {}
+    def fetch(self, layout: Layout) -> torch.Tensor:
+        block, scheduler = self._block, self._block.scheduler
+        scheduler.settle()
+        hold = scheduler.call(_native.restore, self._handle)
+        view = layout.on(block.contents.storage)  # first, or another thread would end the loan
+        if scheduler.is_paging and (block.is_let_go or block.role != ACTIVATION):
+            scheduler.end_later(Loan(hold, [block]))
+        return view
 
-    def obtain(self, owner: Memory | None, size_bytes: int) -> tuple[int]:
-        storage = cuda.allocate(size_bytes, self._device)
-        if storage is None:
-            return (0,)
-        self._obtained[storage.data_ptr()] = storage
-        return (storage.data_ptr(),)
 
-    def arrive(self, owner: Memory, address: int) -> None:
-        owner.arrive(self._obtained[address])
-        del self._obtained[address]
+class DeviceMemory:
+    """A `Memory`. Tensors on the CPU are left to `CpuMemory`, which hears of no step."""
 
-    def give_back(self, owner: Memory | None, address: int) -> None:
-        if self._obtained.pop(address, None) is None and owner is not None:
-            owner.leave()
+    notices_writes = False
+    has_backward_thread = True
 
-    def usage(self) -> tuple[int, int, int, int]:
-        return cuda.usage(self._device)
+    def __init__(self, device_memory: Size, *, margin_bytes: int, disk: Sequence[object]) -> None:
+        parse_size(device_memory, name="device_memory")
+        try:
+            devices = _native.cuda_devices(cuda.SYSTEM_DRIVER)
+            self._device = cuda.current_device()
+        except Error as error:
+            raise Error(f"device_memory needs an NVIDIA GPU: {error}") from None
+        if torch.__version__ < _OLDEST_TORCH:
+            raise Error(f"device_memory needs PyTorch 2.11 or later, not {torch.__version__}")
+        self._name, whole_bytes, _ = devices[self._device.index or 0]
+        budget_bytes = parse_size(device_memory, name="device_memory", whole_bytes=whole_bytes)
+        if budget_bytes > whole_bytes:
+            raise ValueError(
+                f"device_memory={device_memory!r} is more than the {format_size(whole_bytes)} "
+                f"that the {self._name} has"
+            )
+        self._host = CpuMemory()
+        self._scheduler: Scheduler | None = Scheduler(
+            self._device,
+            budget_bytes,
+            margin_bytes,
+            caching.page_bytes(),
+            PINNED_BYTES,
+            SEGMENT_BYTES,
+            tuple(disk),
+        )
+        self._warned_of_pinning = False
+        #: The ids of the parameters that `adopt` has moved here.
+        self._moved: set[int] = set()
+        self.set_policy(Policy())
+        self._undo = ExitStack()
+        self._undo.enter_context(arrival.paging_converted_modules(self))
+        self._undo.enter_context(replaced(*export_tracer(), _export_holding_weights))
+        self._undo.enter_context(caching.expandable_segments())
+        cuda.usage(self._device)  # an earlier peak is not this session's
 
-    def reserve(self, size_bytes: int, limit_bytes: int) -> tuple[bool]:
-        return (caching.reserve(size_bytes, limit_bytes, self._device),)
+    @property
+    def scheduler(self) -> Scheduler:
+        if self._scheduler is None:
+            raise Error("this session is closed")
+        return self._scheduler
 
-    def update(
-        self,
-        options: tuple[Any, ...],
-        dtype: int,
-        gradient_dtype: int,
-        count: int,
-        addresses: Sequence[int],
-    ) -> None:
-        dtypes = (_DTYPES[dtype], _DTYPES[gradient_dtype], *[torch.float32] * 4)
-        arrays = [
-            self._array(address, count, dtype) if address else None
-            for address, dtype in zip(addresses, dtypes, strict=True)
-        ]
-        arithmetic.update(UpdateOptions(*options), arrays)
+    def check_model(self, model: nn.Module) -> None:
+        for name, parameter in model.named_parameters():
+            if is_dtensor(parameter):
+                raise Error(
+                    f"{name} is a DTensor. FSDP and tensor parallelism cannot be combined with "
+                    "device_memory: they move weights on streams that Ebbtide does not see"
+                )
+            if not (parameter.is_cpu or parameter.is_meta or self._is_here(parameter)):
+                raise Error(
+                    f"{name} is on {parameter.device}, but this session is for {self._device}, "
+                    "which was current when it opened: call torch.cuda.set_device() before that"
+                )
 
-    def sum_squares(self, owner: Memory) -> None:
-        if owner.dtype in DTYPE_CODES:
-            count = owner.size_bytes // owner.dtype.itemsize
-            owner.norm = arithmetic.norm(self._array(owner.address, count, owner.dtype))
+    def set_policy(self, policy: Policy) -> None:
+        mode = OPTIMIZER_MODES.index(policy.optimizer_mode)
+        self.scheduler.call(_native.set_policy, mode, *placement_by_hand(policy), SMALLEST_BYTES)
 
-    def _array(self, address: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-        """On a storage of its own, which no gate knows: a callback must not enter the runtime."""
-        storage = cuda.storage_at(address, count * dtype.itemsize, self._device)
-        return Layout(dtype, (count,), (1,)).on(storage)
+    # Which tensors
+
+    def _is_here(self, value: object) -> TypeGuard[torch.Tensor]:
+        return is_ordinary(value) and value.is_cuda and value.device == self._device
+
+    def is_movable(self, value: object) -> TypeGuard[torch.Tensor]:
+        with torch_private.no_torch_function():
+            if not self._is_here(value):
+                return self._host.is_movable(value)
+            if block := block_of(value):
+                return block.scheduler is self._scheduler and not (
+                    block.is_sliced or block.is_fixed
+                )
+            storage = value.untyped_storage()
+            return storage.nbytes() >= SMALLEST_BYTES and storage.resizable()
+
+    def storage_key(self, value: object) -> int | None:
+        with torch_private.no_torch_function():
+            if not self._is_here(value):
+                return self._host.storage_key(value)
+            block = block_of(value)
+            return id(block) if block else None  # all that an update involves is a block
+
+    def is_sole_holder(self, tensor: torch.Tensor) -> bool:
+        with torch_private.no_torch_function():
+            if not self._is_here(tensor):
+                return self._host.is_sole_holder(tensor)
+            block = block_of(tensor)
+            if block is None or not is_gated(tensor) or self.scheduler.is_pinned(block):
+                return False
+            return len(block.contents.followers()) == 1 and not block.contents.has_strays()
+
+    def withhold_address(self, tensor: torch.Tensor, withheld: bool) -> None:
+        if block := block_of(tensor):
+            block.contents.withhold_address(withheld)
+        else:
+            self._host.withhold_address(tensor, withheld)
+
+    def blank(self, layout: Layout, *, as_state: bool) -> torch.Tensor | None:
+        return self._host.blank(layout, as_state=as_state)
+
+    def blank_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        old = block_of(gradient)
+        if old is None:
+            return self._host.blank_gradient(gradient)
+        blank, contents = absent(Layout.of(gradient), self._device)
+        contents.dtype = gradient.dtype
+        gate(blank, old.scheduler.adopt(contents, Role.GRADIENT, old.key))
+        return blank
+
+    def declare(self, tensor: torch.Tensor, role: Role, key: int) -> bool:
+        with torch_private.no_torch_function():
+            if not self._is_here(tensor):
+                return self._host.declare(tensor, role, key)
+            return self._declare(tensor, role, key) is not None
+
+    def _declare(self, tensor: torch.Tensor, role: Role, key: int) -> Block | None:
+        if block := block_of(tensor):
+            if block.scheduler is not self._scheduler and not block.is_sliced:
+                self._take_from_closed_session(block)
+                return self._declare(tensor, role, key)
+            if block.role == ACTIVATION or block.is_fixed or block.is_sliced:
+                return None
+            if isinstance(tensor, nn.Parameter) and not block.is_followed_by(tensor):
+                gate(tensor, block)
+            return block
+        if not (self.is_movable(tensor) and _may_be_paged(tensor, role)):
+            return None
+        # To the scheduler, state is what it slices. Another optimizer's moves whole, as weights do.
+        role = Role.PARAMETER if role is Role.OPTIMIZER else role
+        block = self.scheduler.adopt(Contents(tensor.untyped_storage(), is_present=True), role, key)
+        block.contents.dtype = tensor.dtype
+        gate(tensor, block)
+        if block.contents.has_strays():
+            self.scheduler.end_later(self.scheduler.acquire([block], key, True))
+        return block
+
+    def _take_from_closed_session(self, block: Block) -> None:
+        self.scheduler.call(_native.device_make_room, block.contents.size_bytes)
+        block.scheduler.acquire([block], 0, False)
+        block.set_free()
+
+    def adopt(self, tensors: Iterable[object], role: Role) -> None:
+        found = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
+        with torch_private.no_torch_function():
+            moves = role is Role.PARAMETER and not any(map(self._is_here, found))
+            for tensor in found:
+                if moves and is_plain(tensor):
+                    self._move_here(tensor)
+                if self._is_here(tensor) and not (role is Role.OPTIMIZER and block_of(tensor)):
+                    key = 4 * next(_state_keys) if role is Role.OPTIMIZER else id(tensor)
+                    self._declare(tensor, role, key)
+            self._host.adopt(filter(is_plain, found), role)
+
+    def _move_here(self, tensor: torch.Tensor) -> None:
+        """As `Module.to` does, but with room made for each tensor."""
+        self._host.vacate()
+        self._make_room(tensor.nbytes)
+        self._moved.add(id(tensor))
+        gradient, tensor.grad = tensor.grad, None
+        tensor.data = tensor.detach().to(self._device)
+        if gradient is not None:
+            tensor.grad = gradient.to(self._device)
+
+    def move_state(self, optimizer: torch.optim.Optimizer) -> None:
+        if not getattr(optimizer, "_ebbtide_pages_itself", False):
+            arrival.move_state(optimizer, self._moved, self._paged_copy)
+
+    def _paged_copy(self, state: torch.Tensor) -> torch.Tensor:
+        self._host.vacate()
+        self._make_room(state.nbytes)
+        copy = state.to(self._device)
+        self.adopt([copy], Role.OPTIMIZER)
+        return copy
+
+    def _make_room(self, size_bytes: int) -> None:
+        self.scheduler.settle(thoroughly=True)
+        self.scheduler.call(_native.device_make_room, size_bytes)
+
+    def vacate(self) -> None:
+        pretrained.wrap_saving()  # weights may leave now, and transformers may be newly imported
+        self._host.vacate()
+        self._make_room(0)
+
+    def expect_unmovable(self, size_bytes: int) -> None:
+        self._make_room(size_bytes)
+
+    def keep(self, tensors: Iterable[object]) -> None:
+        """Only DTensors ask for this, and those are refused."""
+
+    # A step
+
+    def begin(self, activity: Activity, claim: bool = False) -> None:
+        if activity in (Activity.FORWARD, Activity.EVALUATING):
+            if torch.cuda.is_current_stream_capturing():
+                raise Error(
+                    "a CUDA graph cannot be captured under device_memory: it would keep the "
+                    "addresses of tensors that move"
+                )
+            self.scheduler.unpin()
+        self.scheduler.settle(thoroughly=True)
+        self.scheduler.call(_native.begin, activity)
+
+    def end_step(self) -> None:
+        self.scheduler.unpin()
+        self.scheduler.settle(thoroughly=True)
+        self.scheduler.call(_native.end_step)
+        if not self._warned_of_pinning:
+            self._warn_if_not_pinned()
+
+    def _warn_if_not_pinned(self) -> None:
+        if size_bytes := self.scheduler.call(_native.report)["peak_pageable_bytes"]:
+            self._warned_of_pinning = True
+            message = (
+                f"The CUDA driver refused to pin {format_size(size_bytes)} of host memory. "
+                "Ebbtide uses ordinary memory instead, so transfers are slower and may hold up "
+                "the computation."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def hold(self, tensors: Sequence[torch.Tensor], *, key: int, write: bool) -> object:
+        with torch_private.no_torch_function():
+            on_host = [tensor for tensor in tensors if not tensor.is_cuda]
+            return (
+                Hold(self.scheduler, tensors, key=key, write=write),
+                self._host.hold(on_host, key=key, write=write) if on_host else None,
+            )
+
+    def store(self, tensor: torch.Tensor, *, offload: bool, layer: int) -> Stored:
+        if not tensor.is_cuda:
+            return _Kept(tensor)
+        block = block_of(tensor) or self.scheduler.adopt(
+            Contents(tensor.untyped_storage(), is_present=True), ACTIVATION, 0
+        )
+        return _Saved(block, offload=offload, layer=layer)
+
+    def gradient_ready(self, gradient: torch.Tensor, key: int) -> None:
+        with torch_private.no_torch_function():
+            block = self._declare(gradient, Role.GRADIENT, key) if self._is_here(gradient) else None
+        # Until the next point, since DDP reads it straight after this.
+        self.scheduler.end_later(self.scheduler.acquire([block] if block else [], key + 1, False))
+
+    def page_gradient_of(self, unpacked: torch.Tensor) -> None:
+        second_order.page_gradient_of(unpacked, self)
+
+    # Afterwards
+
+    def report(self) -> Report:
+        counts = self.scheduler.call(_native.report)
+        device = from_counts(
+            DeviceReport,
+            counts,
+            name=self._name,
+            optimizer_mode=OPTIMIZER_MODES[counts["state_mode"]],
+            favored_optimizer_mode=OPTIMIZER_MODES[counts["favoured_mode"]],
+        )
+        host = self._host.report()
+        return dataclasses.replace(host, steps=device.steps, planned=device.planned, device=device)
+
+    def last_step(self) -> dict[str, Any]:
+        step = self.scheduler.call(_native.last_step)
+        return step | {"ram_budget_bytes": self._host.report().budget_bytes}
+
+    def close(self) -> None:
+        scheduler, self._scheduler = self.scheduler, None
+        try:
+            scheduler.close()
+            if not (scheduler.updates or scheduler.is_paging):
+                sliced.bring_back([block for block in scheduler.live_blocks() if block.is_sliced])
+        finally:
+            self._host.close()
+            self._undo.close()
+
+
+def _may_be_paged(tensor: torch.Tensor, role: Role) -> bool:
+    """Buffers and autocast's copies of weights stay: C++ code uses them, and they change."""
+    if not (can_gate(tensor) and is_dense(tensor)) or tensor.is_inference():
+        return False
+    if role is Role.PARAMETER:
+        return isinstance(tensor, nn.Parameter)
+    fills_storage = tensor.nbytes == tensor.untyped_storage().nbytes()
+    return fills_storage and not tensor.requires_grad
+
+
+def _export_holding_weights(stock: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+    """A strict export's graph cannot break at a gate, and its tracer copies the weights."""
+    with paging.resident(*(f.parameters() if isinstance(f, nn.Module) else ()), write=True):
+        return stock(f, *args, **kwargs)

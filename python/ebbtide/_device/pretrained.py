@@ -36,7 +36,7 @@ def wrap_saving() -> None:
 
 def _save_pretrained(stock: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     blocks = filter(None, map(block_of, model.parameters()))
-    if not _needs_copies.get() or all(block.memory.address for block in blocks):
+    if not _needs_copies.get() or all(block.contents.address for block in blocks):
         return stock(model, *args, **kwargs)
     call = inspect.signature(stock).bind(model, *args, **kwargs)
     state = call.arguments.get("state_dict")

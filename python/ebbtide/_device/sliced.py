@@ -9,7 +9,7 @@ from .. import _native
 from .._base.tensors import Layout
 from . import cuda
 from .blocks import Block
-from .memory import Memory
+from .contents import Contents
 
 _PIECE_BYTES = 8 << 20
 
@@ -22,46 +22,46 @@ def _copy_whole(block: Block, storage: torch.UntypedStorage, *, write: bool) -> 
         here = staging[: len(there)]
         if write:
             here.copy_(there)
-        block.runtime.call(
-            _native.tier_copy, block.handle, offset, len(here), here.data_ptr(), write
+        block.scheduler.call(
+            _native.device_copy, block.handle, offset, len(here), here.data_ptr(), write
         )
         if not write:
             there.copy_(here)
 
 
-def _allocate(memory: Memory) -> torch.UntypedStorage | None:
-    return cuda.allocate(memory.size_bytes, memory.storage.device)
+def _allocate(contents: Contents) -> torch.UntypedStorage | None:
+    return cuda.allocate(contents.size_bytes, contents.storage.device)
 
 
 @contextmanager
 def assembled(block: Block, *, write: bool) -> Iterator[None]:
     """Has the whole array on the device for a while. It is slow, and serves any operator."""
-    memory = block.memory
-    block.runtime.call(_native.tier_make_room, memory.size_bytes)
-    storage = _allocate(memory)
+    contents = block.contents
+    block.scheduler.call(_native.device_make_room, contents.size_bytes)
+    storage = _allocate(contents)
     if storage is None:
         raise torch.OutOfMemoryError(
-            f"no room on the device for {memory.size_bytes} bytes of optimizer state"
+            f"no room on the device for {contents.size_bytes} bytes of optimizer state"
         )
     _copy_whole(block, storage, write=False)
-    memory.arrive(storage)
+    contents.arrive(storage)
     try:
         yield
         if write:
             _copy_whole(block, storage, write=True)
     finally:
-        memory.leave()
+        contents.leave()
 
 
 def bring_back(blocks: Sequence[Block]) -> None:
     """Make ordinary tensors of all, or of none if they do not all fit."""
     storages = []
     for block in blocks:
-        if (storage := _allocate(block.memory)) is None:
+        if (storage := _allocate(block.contents)) is None:
             return
         storages.append(storage)
     for block, storage in zip(blocks, storages, strict=True):
         _copy_whole(block, storage, write=False)
     for block, storage in zip(blocks, storages, strict=True):
-        block.memory.arrive(storage)
+        block.contents.arrive(storage)
         block.set_free()

@@ -1,4 +1,4 @@
-"""AdamW on a device: at once with no session, and through the runtime under one."""
+"""AdamW on a device: at once with no session, and through the scheduler under one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,13 +18,13 @@ from .._base.tensors import (
     is_ordinary,
 )
 from .._pager import paging
-from .._pager.memory import STATE_ARRAYS, Update, UpdateOptions
+from .._pager.memory import Update, UpdateOptions
 from . import arithmetic, cuda
-from .blocks import ACTIVATION, Block, Runtime, block_of
+from .blocks import ACTIVATION, Block, Scheduler, block_of
+from .contents import Contents, absent
 from .gate import gate
 from .interrupts import Uninterrupted
-from .memory import Memory, absent
-from .tier import DeviceMemory
+from .memory import DeviceMemory
 
 # With no session, this bounds what an update allocates.
 _SLICE_COUNT = 1 << 24
@@ -84,7 +84,7 @@ class _DirectUpdate(_Update):
 class _PagedUpdate(_Update):
     def __init__(
         self,
-        runtime: Runtime,
+        scheduler: Scheduler,
         key: int,
         parameter: torch.Tensor,
         options: UpdateOptions,
@@ -93,39 +93,40 @@ class _PagedUpdate(_Update):
         dense, gradient, *state = arrays
         super().__init__(parameter, dense)
         blocks = [
-            _block_for_update(runtime, dense, Role.PARAMETER, key),
-            _block_for_update(runtime, gradient, Role.GRADIENT, key),
+            _block_for_update(scheduler, dense, Role.PARAMETER, key),
+            _block_for_update(scheduler, gradient, Role.GRADIENT, key),
             *(None if array is None else block_of(array) for array in state),
         ]
-        self._runtime = runtime
-        self._handle = runtime.call(
-            _native.tier_expect_update,
+        self._scheduler = scheduler
+        self._handle: _native.Handle | None = scheduler.call(
+            _native.announce_adamw,
             key,
             options,
             DTYPE_CODES[dense.dtype],
             DTYPE_CODES[gradient.dtype],
             dense.numel(),
-            [block and block.handle for block in blocks],
-            dense.storage_offset() * dense.itemsize,
-            gradient.storage_offset() * gradient.itemsize,
+            [
+                block.range(int(array.storage_offset()) * array.itemsize) if block else (None, 0, 0)
+                for block, array in zip(blocks, arrays, strict=True)
+            ],
         )
         if dense is not parameter:
-            blocks.append(_block_for_update(runtime, parameter, Role.PARAMETER, key + 1))
+            blocks.append(_block_for_update(scheduler, parameter, Role.PARAMETER, key + 1))
         self._blocks = [block for block in blocks if block]
         self.storage_keys = list(set(map(id, self._blocks)))
-        runtime.updates.add(self)
+        scheduler.updates.add(self)
 
     @property
     def storages(self) -> Sequence[torch.UntypedStorage]:  # type: ignore[override]
-        return [block.memory.storage for block in self._blocks]
+        return [block.contents.storage for block in self._blocks]
 
     def _go_on(self) -> None:
         if self._handle is not None:
-            self._runtime.settle()
-            self._runtime.call(_native.tier_run_update, self._handle)
+            self._scheduler.settle()
+            self._scheduler.call(_native.run, self._handle)
         self._handle = None
         self._blocks.clear()
-        self._runtime.updates.discard(self)
+        self._scheduler.updates.discard(self)
 
 
 class _Scaling:
@@ -134,23 +135,23 @@ class _Scaling:
     def __init__(self, gradient: torch.Tensor, factor: float) -> None:
         self.factor, self.has_begun = factor, False
         self._layout, block = Layout.of(gradient), block_of(gradient)
-        self._memory: Block | torch.UntypedStorage = block or gradient.untyped_storage()
+        self._place: Block | torch.UntypedStorage = block or gradient.untyped_storage()
         self.storage_keys: Sequence[Any] = [block and id(block)]
 
     @property
     def storages(self) -> Sequence[torch.UntypedStorage]:
-        return [self._memory.memory.storage if isinstance(self._memory, Block) else self._memory]
+        return [self._place.contents.storage if isinstance(self._place, Block) else self._place]
 
     def run(self) -> None:
         if self.has_begun:
             return
-        block = self._memory if isinstance(self._memory, Block) else None
-        loan = block and block.runtime.acquire([block], block.key + 2, True)
+        block = self._place if isinstance(self._place, Block) else None
+        loan = block and block.scheduler.acquire([block], block.key + 2, True)
         with Uninterrupted():
             storage = self.storages[0]
             if block:  # whose own storage withholds its address
-                memory = block.memory
-                storage = cuda.storage_at(memory.address, memory.size_bytes, storage.device)
+                contents = block.contents
+                storage = cuda.storage_at(contents.address, contents.size_bytes, storage.device)
             self._layout.on(storage).mul_(self.factor)
             self.has_begun = True
         del loan
@@ -174,16 +175,16 @@ class DeviceUpdater:
         self, name: str, parameter: torch.Tensor, given: torch.Tensor | None
     ) -> torch.Tensor:
         layout = Layout(torch.float32, parameter.shape, dense_strides(parameter))
-        runtime = _open_runtime(parameter) if parameter.numel() else None
-        if given is not None and _serves_as_state(given, parameter, layout, runtime):
+        scheduler = _open_scheduler(parameter) if parameter.numel() else None
+        if given is not None and _serves_as_state(given, parameter, layout, scheduler):
             return given
-        if runtime is None:
+        if scheduler is None:
             state = parameter.new_empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
             return state.zero_() if given is None else state.copy_(given)
-        array = _FIRST_STATE_ARRAY + STATE_ARRAYS.index(name)
-        handle = runtime.call(_native.tier_make_state, parameter.numel(), array)
-        state, memory = absent(layout, runtime.device)
-        gate(state, Block(runtime, handle, memory, Role.OPTIMIZER, is_sliced=True))
+        is_mappable = name != "master"
+        handle = scheduler.call(_native.device_make_state, layout.size_bytes, is_mappable)
+        state, contents = absent(layout, scheduler.device)
+        gate(state, Block(scheduler, handle, contents, Role.OPTIMIZER, is_sliced=True))
         if given is not None:
             _fill(state, given)
         return state
@@ -206,34 +207,34 @@ class DeviceUpdater:
         arrays: list[Any] = [dense, gradient, *state]
         moments = block_of(arrays[_FIRST_STATE_ARRAY])
         if moments is not None and moments.is_sliced:
-            return _PagedUpdate(moments.runtime, key, parameter, options, arrays)
+            return _PagedUpdate(moments.scheduler, key, parameter, options, arrays)
         return _DirectUpdate(parameter, options, arrays)
 
 
 DEVICE_UPDATER = DeviceUpdater()
 
 
-def _open_runtime(parameter: torch.Tensor) -> Runtime | None:
+def _open_scheduler(parameter: torch.Tensor) -> Scheduler | None:
     memory = paging.pager.memory if paging.pager else None
-    if isinstance(memory, DeviceMemory) and memory.runtime.device == parameter.device:
-        return memory.runtime
+    if isinstance(memory, DeviceMemory) and memory.scheduler.device == parameter.device:
+        return memory.scheduler
     return None
 
 
 def _norm(gradient: torch.Tensor) -> torch.Tensor:
     block = block_of(gradient)
     if block and block.role == Role.GRADIENT and not block.is_fixed:
-        memory = block.memory
-        if (gradient.dtype, gradient.nbytes) == (memory.dtype, memory.size_bytes):
-            block.runtime.settle()
-            block.runtime.call(_native.tier_sum_squares, block.handle)
-            assert memory.norm is not None
-            return memory.norm
+        contents = block.contents
+        if (gradient.dtype, gradient.nbytes) == (contents.dtype, contents.size_bytes):
+            block.scheduler.settle()
+            block.scheduler.call(_native.device_sum_squares, block.handle)
+            assert contents.norm is not None
+            return contents.norm
     return arithmetic.norm(flat(gradient if is_dense(gradient) else gradient.contiguous()))
 
 
 def _serves_as_state(
-    given: torch.Tensor, parameter: torch.Tensor, layout: Layout, runtime: Runtime | None
+    given: torch.Tensor, parameter: torch.Tensor, layout: Layout, scheduler: Scheduler | None
 ) -> bool:
     if not (DEVICE_UPDATER.takes(given) and given.device == parameter.device):
         return False
@@ -241,8 +242,8 @@ def _serves_as_state(
         return False
     block = block_of(given)
     if block is None or not block.is_sliced:
-        return runtime is None
-    return runtime in (None, block.runtime) and given.nbytes == block.memory.size_bytes
+        return scheduler is None
+    return scheduler in (None, block.scheduler) and given.nbytes == block.contents.size_bytes
 
 
 def _fill(state: torch.Tensor, given: torch.Tensor) -> None:
@@ -255,13 +256,13 @@ def _fill(state: torch.Tensor, given: torch.Tensor) -> None:
         target.copy_(staged)
 
 
-def _block_for_update(runtime: Runtime, tensor: torch.Tensor, role: Role, key: int) -> Block:
+def _block_for_update(scheduler: Scheduler, tensor: torch.Tensor, role: Role, key: int) -> Block:
     """What is not paged is a block only while the update lasts."""
     block = block_of(tensor)
-    if block is not None and not block.runtime.is_open and paging.pager:
+    if block is not None and not block.scheduler.is_open and paging.pager:
         paging.pager.memory.declare(tensor, role, key)  # an earlier session has left it behind
         block = block_of(tensor)
-    if block is not None and block.runtime is runtime and block.role != ACTIVATION:
+    if block is not None and block.scheduler is scheduler and block.role != ACTIVATION:
         return block
     storage = tensor.untyped_storage()
-    return runtime.adopt(Memory(storage, is_present=True), role, key, is_fixed=True)
+    return scheduler.adopt(Contents(storage, is_present=True), role, key, is_fixed=True)

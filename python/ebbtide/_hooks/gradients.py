@@ -1,4 +1,4 @@
-"""Tells the runtime when a backward pass begins and ends, and what it does to gradients."""
+"""Tells the scheduler when a backward pass begins and ends, and what it does to gradients."""
 
 import weakref
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Tells the runtime when any optimizer steps, and so where one training step ends."""
+"""Tells the scheduler when any optimizer steps, and so where one training step ends."""
 
 import torch
 

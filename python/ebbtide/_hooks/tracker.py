@@ -1,4 +1,4 @@
-"""Turns PyTorch's hooks into the runtime's events.
+"""Turns PyTorch's hooks into the scheduler's events.
 
 The hooks are the process-wide ones. Hooks on a module would be copied and pickled with it, and
 would make PyTorch's own layers leave their fused paths, and so change the results.

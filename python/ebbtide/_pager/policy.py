@@ -9,12 +9,14 @@ from torch import nn
 from .._base.compiled import is_compiled
 from .._base.layers import Rule, Swap, find_layers, find_mlp, named_in
 from .._base.sizes import check_count, parse_size
-from .._trace.report import OPTIMIZER_MODES
 
 Size = int | float | str
 
 #: EBB_PLANNED
 PLANNED = 2**64 - 1
+
+#: In the order of ebb_state_mode.
+OPTIMIZER_MODES = ("planned", "virtual", "host")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +100,12 @@ def _as_names(option: str, value: Any) -> tuple[str, ...]:
 
 def _smallest_bytes(policy: Policy) -> int:
     return parse_size(policy.smallest_tensor, name="smallest_tensor", allow_zero=True)
+
+
+def placement_by_hand(policy: Policy) -> tuple[int, int]:
+    """Those two members of ebb_policy."""
+    distance = PLANNED if policy.prefetch_layers is None else policy.prefetch_layers
+    return optimizer_offload_bytes(policy), distance
 
 
 def optimizer_offload_bytes(policy: Policy) -> int:

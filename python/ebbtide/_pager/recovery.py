@@ -19,7 +19,9 @@ from .._base import torch_private
 from .._base.errors import Error, StorageError
 from .._base.ranks import local
 from .._base.tensors import (
+    RAM,
     SMALLEST_BLOCK_BYTES,
+    TO_THE_END,
     Activity,
     is_dense,
     is_ordinary,
@@ -28,7 +30,6 @@ from . import paging
 from .memory import Wandering
 from .pending import Pending
 
-_TO_THE_END = 2**64 - 1
 _HALF_UPDATED = "an update was left half done"
 
 
@@ -141,7 +142,7 @@ def _is_lost(gradient: torch.Tensor) -> bool:
 
 
 def close_and_catch_up(close: Callable[[], None], pending: Pending) -> None:
-    """Close the runtime, and then make the updates that a full disk was holding up."""
+    """Close the memory, and then make the updates that a full disk was holding up."""
     moving = {p: cause for p, cause in _spoiled.items() if not isinstance(p, torch.UntypedStorage)}
     try:
         pending.release_all()
@@ -175,7 +176,7 @@ def _is_damaged(place: _Place) -> bool:
     if not isinstance(place, torch.UntypedStorage):
         return place.is_damaged()
     try:
-        return _native.is_damaged(place.data_ptr())
+        return _native.is_damaged(RAM, (place.data_ptr(), 0, 0))
     except RuntimeError:  # a wrapper's storage has no address
         return False
 
@@ -211,8 +212,8 @@ def _discard(tensors: Iterable[torch.Tensor]) -> None:
             if not isinstance(place, torch.UntypedStorage):
                 place.discard(start, end - start)
             elif place.device.type == "cpu" and place.nbytes() >= SMALLEST_BLOCK_BYTES:
-                end = _TO_THE_END if end == place.nbytes() else end
-                _native.discard((place.data_ptr(), start, end - start))
+                end = TO_THE_END if end == place.nbytes() else end
+                _native.discard(RAM, (place.data_ptr(), start, end - start))
 
 
 def _joined(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -12,7 +12,7 @@ from .trace import MEMORY_KINDS, Sample, Trace
 
 FORMAT_VERSION = 1
 _KEY = "ebbtide"
-# Several times the largest step that the runtime records.
+# Several times the largest step that the scheduler records.
 _MAX_FILE_BYTES = 2**30
 _PHASE_TRACK, _STALL_TRACK = 1, 2
 
@@ -73,10 +73,10 @@ def _events(step: Trace) -> Iterator[_Event]:
     for time_ns in (0, step.step_ns):
         yield _counter("memory (MiB)", time_ns, {"budget": step.budget_bytes / 2**20})
     for sample, later in pairwise(step.samples):
-        yield from _point_events(sample, later)
+        yield from _point_events(sample, later, step.channel)
 
 
-def _point_events(sample: Sample, later: Sample) -> Iterator[_Event]:
+def _point_events(sample: Sample, later: Sample, channel: str) -> Iterator[_Event]:
     duration_ns = later.start_ns - sample.start_ns
     if duration_ns == 0:
         return
@@ -87,7 +87,7 @@ def _point_events(sample: Sample, later: Sample) -> Iterator[_Event]:
         "read": (later.read_bytes - sample.read_bytes) / duration_ns,
         "write": (later.written_bytes - sample.written_bytes) / duration_ns,
     }
-    yield _counter("disk (GB/s)", sample.start_ns, rates)
+    yield _counter(f"{channel} (GB/s)", sample.start_ns, rates)
     if sample.stall_ns:
         yield _slice(_STALL_TRACK, "stall", sample.start_ns, min(sample.stall_ns, duration_ns))
 

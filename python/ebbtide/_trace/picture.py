@@ -1,4 +1,4 @@
-"""A picture of one step, as SVG: memory by role against the budget, the disk, and the stalls."""
+"""A picture of one step, as SVG: memory by role against the budget, transfers, and the stalls."""
 
 import os
 from bisect import bisect_left, bisect_right
@@ -49,7 +49,7 @@ def _picture(step: Trace) -> Iterator[str]:
     yield svg.text(_LEFT, 44, _summary(step), style="quiet")
     yield from _phases(step)
     yield from _memory(step, top=96, bottom=326)
-    yield from _disk(step, top=348, bottom=428)
+    yield from _traffic(step, top=348, bottom=428)
     yield from _stalls(step, top=448, bottom=484)
     yield from _time_axis(step, top=484)
     yield "</svg>"
@@ -90,7 +90,7 @@ def _memory(step: Trace, *, top: int, bottom: int) -> Iterator[str]:
     yield svg.text(_RIGHT + 14, min(budget_y, bottom - 8 - 22 * len(_STACK)), "budget")
 
 
-def _disk(step: Trace, *, top: int, bottom: int) -> Iterator[str]:
+def _traffic(step: Trace, *, top: int, bottom: int) -> Iterator[str]:
     times_ns = [sample.start_ns for sample in step.samples]
     reads = _rates(times_ns, [sample.read_bytes for sample in step.samples])
     writes = _rates(times_ns, [sample.written_bytes for sample in step.samples])
@@ -100,8 +100,8 @@ def _disk(step: Trace, *, top: int, bottom: int) -> Iterator[str]:
         yield from _level(panel.y(tick), f"{tick:g} GB/s")
     yield _area(panel, totals, _WRITE_COLOUR)
     yield _area(panel, reads, _READ_COLOUR)
-    yield from _key(bottom - 30, "disk writes", _WRITE_COLOUR)
-    yield from _key(bottom - 8, "disk reads", _READ_COLOUR)
+    yield from _key(bottom - 30, f"{step.channel} writes", _WRITE_COLOUR)
+    yield from _key(bottom - 8, f"{step.channel} reads", _READ_COLOUR)
 
 
 def _stalls(step: Trace, *, top: int, bottom: int) -> Iterator[str]:

@@ -1,10 +1,9 @@
 """What a session did with its budget."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
 
-from .. import _native
 from .._base.sizes import format_size
 
 
@@ -191,10 +190,6 @@ class Report:
 _ROLES = ("activations", "parameters", "gradients", "optimizer_state")
 
 
-#: In the order of ebb_state_mode.
-OPTIMIZER_MODES = ("planned", "virtual", "host")
-
-
 def _peak_and_budget(report: Report | DeviceReport) -> str:
     least = f" (least: about {format_size(report.needed_bytes)})" if report.needed_bytes else ""
     return (
@@ -224,17 +219,20 @@ def _paragraphs(*paragraphs: Iterable[str]) -> str:
     return "\n\n".join(filter(None, map("\n".join, paragraphs)))
 
 
-def current_report() -> Report:
-    totals, roles = _native.report()
-    for name, fields in zip(_ROLES, roles, strict=True):
-        totals[name] = RoleReport(**fields)
-    return Report(**totals)
+_Kind = TypeVar("_Kind", Report, DeviceReport, RoleReport, DeviceRoleReport)
+
+#: The scheduler's names, where they differ.
+_COUNTED_AS = {
+    RoleReport: {"resident_bytes": "ram_bytes", "peak_resident_bytes": "peak_ram_bytes"},
+    DeviceRoleReport: {"pinned_bytes": "ram_bytes", "peak_pinned_bytes": "peak_ram_bytes"},
+    Report: {"stray_overshoots": "overshoots"},
+}
 
 
-def device_report(
-    name: str, totals: dict[str, Any], roles: Iterable[dict[str, int]], modes: tuple[int, int]
-) -> DeviceReport:
-    for role, fields in zip(_ROLES, roles, strict=True):
-        totals[role] = DeviceRoleReport(**fields)
-    used, favored = (OPTIMIZER_MODES[mode] for mode in modes)
-    return DeviceReport(name=name, optimizer_mode=used, favored_optimizer_mode=favored, **totals)
+def from_counts(kind: type[_Kind], counts: dict[str, Any], **known: Any) -> _Kind:
+    """One of these views of the scheduler's report, which has the counts of all."""
+    role_kind: Any = RoleReport if kind is Report else DeviceRoleReport
+    for role, its_counts in zip(_ROLES, counts.get("roles", ()), strict=False):
+        known[role] = from_counts(role_kind, its_counts)
+    counts = counts | {ours: counts[theirs] for ours, theirs in _COUNTED_AS.get(kind, {}).items()}
+    return kind(**{f.name: counts[f.name] for f in fields(kind) if f.name in counts} | known)

@@ -73,6 +73,7 @@ class Trace:
     pieces: list[Piece]
     uses: list[Use]
     samples: list[Sample]  # one for each point, and one for the end of the step
+    ram_budget_bytes: int  # on a GPU, `budget_bytes` is the device's
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Trace":
@@ -80,6 +81,7 @@ class Trace:
 
         Raises ValueError if they have another shape. The planner checks what they mean.
         """
+        ram_budget = "ram_budget_bytes" if "ram_budget_bytes" in data else "budget_bytes"
         trace = cls(
             budget_bytes=_count(data, "budget_bytes"),
             margin_bytes=_count(data, "margin_bytes"),
@@ -89,6 +91,7 @@ class Trace:
             pieces=_table(data, "pieces", Piece),
             uses=_table(data, "uses", Use),
             samples=_table(data, "samples", Sample),
+            ram_budget_bytes=_count(data, ram_budget),
         )
         if not trace.tiers or not trace.points or len(trace.samples) != len(trace.points) + 1:
             raise ValueError("it lacks tiers, points or samples")
@@ -97,6 +100,15 @@ class Trace:
         if any(later.start_ns < sample.start_ns for sample, later in pairwise(trace.samples)):
             raise ValueError("its time runs backward")
         return trace
+
+    @property
+    def is_of_device(self) -> bool:
+        """Then the tiers are a device, pinned RAM and disk, and the traffic is that of the link."""
+        return len(self.tiers) > 2
+
+    @property
+    def channel(self) -> str:
+        return "link" if self.is_of_device else "disk"
 
     @property
     def step_ns(self) -> int:

@@ -1,8 +1,8 @@
 /* Which way of keeping optimizer state the measured rates favour. A pure function. */
-#ifndef EBB_TIER_ADVICE_H
-#define EBB_TIER_ADVICE_H
+#ifndef EBB_DEVICE_ADVICE_H
+#define EBB_DEVICE_ADVICE_H
 
-#include "memory/device/tier.h"
+#include "sched/report.h"
 
 /* What the updates of one step cover. */
 typedef struct ebb_update_load {

@@ -17,14 +17,14 @@ static void add_to(ebb_pinned_pool *pool, ebb_buffer *buffer, ebb_rack rack) {
     pool->rack_bytes[rack] += buffer->size_bytes;
 }
 
-void ebb_tier_put_on(ebb_tier_runtime *runtime, ebb_buffer *buffer, ebb_rack rack) {
-    take_off(&runtime->pool, buffer);
-    add_to(&runtime->pool, buffer, rack);
+void ebb_device_put_on(ebb_device *device, ebb_buffer *buffer, ebb_rack rack) {
+    take_off(&device->pool, buffer);
+    add_to(&device->pool, buffer, rack);
 }
 
 /* One with an event, and no memory yet. */
-static ebb_buffer *new_buffer(ebb_tier_runtime *runtime) {
-    ebb_list *spares = &runtime->pool.spare_buffers;
+static ebb_buffer *new_buffer(ebb_device *device) {
+    ebb_list *spares = &device->pool.spare_buffers;
     ebb_buffer *buffer = EBB_ITEM(spares->last, ebb_buffer, link);
     if (buffer) {
         ebb_list_remove(spares, &buffer->link);
@@ -32,8 +32,8 @@ static ebb_buffer *new_buffer(ebb_tier_runtime *runtime) {
     }
     buffer = calloc(1, sizeof *buffer);
     if (!buffer) {
-        (void)ebb_tier_ok(runtime, ebb_out_of_memory("a copy of a device tensor"));
-    } else if (!EBB_DRIVE(runtime, event_create, false, &buffer->event)) {
+        (void)ebb_device_ok(device, ebb_out_of_memory("a copy of a device tensor"));
+    } else if (!EBB_DRIVE(device, event_create, false, &buffer->event)) {
         free(buffer);
         return NULL;
     }
@@ -46,22 +46,22 @@ static void retire(ebb_pinned_pool *pool, ebb_buffer *buffer) {
     ebb_list_append(&pool->spare_buffers, &buffer->link);
 }
 
-static void pin(ebb_tier_runtime *runtime, ebb_slab *slab) {
-    ebb_pinned_pool *pool = &runtime->pool;
-    ebb_tier_report *report = &runtime->report;
+static void pin(ebb_device *device, ebb_slab *slab) {
+    ebb_pinned_pool *pool = &device->pool;
+    ebb_report *report = &device->report;
     /* Resident even if pinning is refused, so that the process's size includes all of the pool. */
     ebb_os_memory_populate(slab->address, slab->size_bytes);
-    slab->pinned = runtime->device->table->host_pin(runtime->device, slab->address,
-                                                    slab->size_bytes) == EBB_OK;
+    slab->pinned =
+        device->driver->table->host_pin(device->driver, slab->address, slab->size_bytes) == EBB_OK;
     pool->held_bytes += slab->size_bytes;
     pool->pageable_bytes += slab->pinned ? 0 : slab->size_bytes;
     report->pinned_peak_bytes = ebb_max(report->pinned_peak_bytes, pool->held_bytes);
     report->pageable_peak_bytes = ebb_max(report->pageable_peak_bytes, pool->pageable_bytes);
 }
 
-void ebb_tier_add_slab(ebb_tier_runtime *runtime, size_t size_bytes) {
-    ebb_pinned_pool *pool = &runtime->pool;
-    ebb_buffer *buffer = new_buffer(runtime);
+void ebb_device_add_slab(ebb_device *device, size_t size_bytes) {
+    ebb_pinned_pool *pool = &device->pool;
+    ebb_buffer *buffer = new_buffer(device);
     if (!buffer) {
         return;
     }
@@ -70,21 +70,21 @@ void ebb_tier_add_slab(ebb_tier_runtime *runtime, size_t size_bytes) {
     if (!address) {
         free(slab);
         ebb_list_append(&pool->spare_buffers, &buffer->link);
-        (void)ebb_tier_ok(runtime, ebb_out_of_memory("a copy of a device tensor"));
+        (void)ebb_device_ok(device, ebb_out_of_memory("a copy of a device tensor"));
         return;
     }
     *slab = (ebb_slab){.address = address, .size_bytes = size_bytes, .first = buffer};
     ebb_list_append(&pool->slabs, &slab->link);
-    pin(runtime, slab);
+    pin(device, slab);
     buffer->slab = slab;
     buffer->address = address;
     buffer->size_bytes = size_bytes;
     add_to(pool, buffer, EBB_RACK_FREE);
 }
 
-void ebb_tier_remove_slab(ebb_tier_runtime *runtime, ebb_slab *slab) {
-    ebb_pinned_pool *pool = &runtime->pool;
-    ebb_driver *device = runtime->device;
+void ebb_device_remove_slab(ebb_device *device, ebb_slab *slab) {
+    ebb_pinned_pool *pool = &device->pool;
+    ebb_driver *driver = device->driver;
     for (ebb_buffer *buffer = slab->first, *next = NULL; buffer; buffer = next) {
         next = buffer->next_in_slab;
         retire(pool, buffer);
@@ -94,7 +94,7 @@ void ebb_tier_remove_slab(ebb_tier_runtime *runtime, ebb_slab *slab) {
     pool->pageable_bytes -= slab->pinned ? 0 : slab->size_bytes;
     /* An address that the driver still knows must never be given to anyone else. */
     if (!slab->pinned ||
-        ebb_tier_driver_ok(runtime, device->table->host_unpin(device, slab->address))) {
+        ebb_device_driver_ok(device, driver->table->host_unpin(driver, slab->address))) {
         ebb_os_buffer_unmap(slab->address, slab->size_bytes);
     }
     free(slab);
@@ -105,9 +105,9 @@ static ebb_buffer *next_on_rack(const ebb_buffer *buffer) {
 }
 
 /* Not as a buffer comes free, since whoever freed it may still look at it. */
-static void join_free_buffers(ebb_tier_runtime *runtime) {
-    ebb_pinned_pool *pool = &runtime->pool;
-    for (ebb_buffer *buffer = ebb_tier_first_on(runtime, EBB_RACK_FREE); buffer;
+static void join_free_buffers(ebb_device *device) {
+    ebb_pinned_pool *pool = &device->pool;
+    for (ebb_buffer *buffer = ebb_device_first_on(device, EBB_RACK_FREE); buffer;
          buffer = next_on_rack(buffer)) {
         ebb_buffer *next = NULL;
         while ((next = buffer->next_in_slab) && next->rack == EBB_RACK_FREE) {
@@ -119,8 +119,8 @@ static void join_free_buffers(ebb_tier_runtime *runtime) {
     }
 }
 
-static bool cut(ebb_tier_runtime *runtime, ebb_buffer *buffer, size_t size_bytes) {
-    ebb_buffer *rest = new_buffer(runtime);
+static bool cut(ebb_device *device, ebb_buffer *buffer, size_t size_bytes) {
+    ebb_buffer *rest = new_buffer(device);
     if (!rest) {
         return false;
     }
@@ -130,45 +130,45 @@ static bool cut(ebb_tier_runtime *runtime, ebb_buffer *buffer, size_t size_bytes
     rest->size_bytes = buffer->size_bytes - size_bytes;
     buffer->next_in_slab = rest;
     buffer->size_bytes = size_bytes;
-    runtime->pool.rack_bytes[EBB_RACK_FREE] -= rest->size_bytes;
-    add_to(&runtime->pool, rest, EBB_RACK_FREE);
+    device->pool.rack_bytes[EBB_RACK_FREE] -= rest->size_bytes;
+    add_to(&device->pool, rest, EBB_RACK_FREE);
     return true;
 }
 
-ebb_buffer *ebb_tier_carve(ebb_tier_runtime *runtime, size_t size_bytes) {
-    join_free_buffers(runtime);
+ebb_buffer *ebb_device_carve(ebb_device *device, size_t size_bytes) {
+    join_free_buffers(device);
     ebb_buffer *best = NULL;
-    for (ebb_buffer *buffer = ebb_tier_first_on(runtime, EBB_RACK_FREE); buffer;
+    for (ebb_buffer *buffer = ebb_device_first_on(device, EBB_RACK_FREE); buffer;
          buffer = next_on_rack(buffer)) {
         if (buffer->size_bytes >= size_bytes && (!best || buffer->size_bytes < best->size_bytes)) {
             best = buffer;
         }
     }
-    return best && (best->size_bytes == size_bytes || cut(runtime, best, size_bytes)) ? best : NULL;
+    return best && (best->size_bytes == size_bytes || cut(device, best, size_bytes)) ? best : NULL;
 }
 
-bool ebb_tier_remove_empty_slab(ebb_tier_runtime *runtime) {
-    join_free_buffers(runtime);
-    for (ebb_buffer *buffer = ebb_tier_first_on(runtime, EBB_RACK_FREE); buffer;
+bool ebb_device_remove_empty_slab(ebb_device *device) {
+    join_free_buffers(device);
+    for (ebb_buffer *buffer = ebb_device_first_on(device, EBB_RACK_FREE); buffer;
          buffer = next_on_rack(buffer)) {
         if (buffer->size_bytes == buffer->slab->size_bytes) {
-            ebb_tier_remove_slab(runtime, buffer->slab);
+            ebb_device_remove_slab(device, buffer->slab);
             return true;
         }
     }
     return false;
 }
 
-void ebb_tier_free_slabs(ebb_tier_runtime *runtime) {
-    ebb_pinned_pool *pool = &runtime->pool;
+void ebb_device_free_slabs(ebb_device *device) {
+    ebb_pinned_pool *pool = &device->pool;
     for (ebb_link *link = pool->slabs.first, *next = NULL; link; link = next) {
         next = link->next;
-        ebb_tier_remove_slab(runtime, EBB_ITEM(link, ebb_slab, link));
+        ebb_device_remove_slab(device, EBB_ITEM(link, ebb_slab, link));
     }
     for (ebb_link *link = pool->spare_buffers.first, *next = NULL; link; link = next) {
         next = link->next;
         ebb_buffer *buffer = EBB_ITEM(link, ebb_buffer, link);
-        ebb_tier_destroy_event(runtime, &buffer->event);
+        ebb_device_destroy_event(device, &buffer->event);
         free(buffer);
     }
 }

@@ -1,21 +1,17 @@
-/* The device runtime's data.
+/* A device's data.
  *
  * A block is made of pieces, which leave the device and come back as a whole: one for a tensor, and
  * a slice each for optimizer state. A piece's copy off the device is made of segments, each in a
  * pinned buffer, on disk, or both. So a piece may be larger than all of pinned memory. */
-#ifndef EBB_TIER_TYPES_H
-#define EBB_TIER_TYPES_H
+#ifndef EBB_DEVICE_TYPES_H
+#define EBB_DEVICE_TYPES_H
 
-#include <pthread.h>
-#include <stdatomic.h>
-
-#include "base/error.h"
 #include "memory/device/advice.h"
-#include "memory/device/tier.h"
-#include "sched/course.h"
+#include "memory/device/device.h"
+#include "sched/memory.h"
 #include "swap/space.h"
 
-typedef struct ebb_tier_piece ebb_tier_piece;
+typedef struct ebb_device_piece ebb_device_piece;
 typedef struct ebb_segment ebb_segment;
 
 /* Every buffer lies on one rack, oldest first. */
@@ -55,13 +51,13 @@ typedef struct ebb_buffer {
     ebb_segment *segment;
     ebb_device_event event; /* the end of the device's use, on `stream` */
     ebb_device_stream stream;
-    ebb_tier_piece *piece; /* whose device memory that uses */
-    ebb_ticket ticket;     /* the disk's use, of `extent` */
+    ebb_device_piece *piece; /* whose device memory that uses */
+    ebb_ticket ticket;       /* the disk's use, of `extent` */
     ebb_extent *extent;
 } ebb_buffer;
 
 struct ebb_segment {
-    ebb_tier_piece *piece;
+    ebb_device_piece *piece;
     size_t offset_bytes;
     size_t size_bytes;
     ebb_buffer *buffer; /* has the current bytes, or will when its transfer ends */
@@ -74,107 +70,38 @@ struct ebb_segment {
     unsigned holds;
 };
 
-/* ABSENT --> ARRIVING --> RESIDENT --> ABSENT, in pieces.c. A fetch may also be given up. */
-typedef enum ebb_piece_state {
-    EBB_PIECE_ABSENT,
-    EBB_PIECE_ARRIVING, /* it has memory, which no stream but the inward one may use yet */
-    EBB_PIECE_RESIDENT
-} ebb_piece_state;
+/* AWAY --> ARRIVING --> USABLE --> AWAY, in pieces.c. A fetch may also be given up. */
+typedef enum ebb_residence {
+    EBB_AWAY,
+    EBB_ARRIVING, /* it has memory, which no stream but the inward one may use yet */
+    EBB_USABLE
+} ebb_residence;
 
-/* Every piece that can move lies on one stand, oldest first. */
-typedef enum ebb_stand {
-    EBB_STAND_NONE,     /* absent, or not movable */
-    EBB_STAND_FIXED,    /* held, or kept by policy */
-    EBB_STAND_IDLE,     /* resident, with no reason to leave */
-    EBB_STAND_DUE,      /* resident, and to leave by policy at the next point */
-    EBB_STAND_LEAVING,  /* copied or being copied, and given back when its room is wanted */
-    EBB_STAND_WANTED,   /* absent, and fetched as soon as there is room */
-    EBB_STAND_ARRIVING, /* being fetched ahead of its use */
-    EBB_STAND_COUNT
-} ebb_stand;
-
-struct ebb_tier_piece {
-    ebb_tier_block *block;
-    size_t size_bytes;
+/*   residence == AWAY      =>  address == 0, transfers == 0, and each segment has a copy
+ *   line == receiving      =>  ARRIVING
+ *   line == sending        =>  outbound
+ *   outbound               =>  USABLE, and once it is in no line each segment has a copy
+ *   summed                 =>  not USABLE */
+struct ebb_device_piece {
+    ebb_piece base;
+    void *owner; /* of its block */
     ebb_segment *segments;
     size_t segment_count;
 
-    ebb_piece_state state;
+    ebb_residence residence;
     ebb_device_address address;
     ebb_device_stream home;   /* the allocator orders its memory by this stream */
     ebb_device_stream user;   /* the last to use it */
     ebb_device_event arrival; /* the end of its latest fetch; NULL for one of zeros */
     size_t transfers;         /* buffers whose copy may be using its memory */
-    ebb_list *queue;          /* while some segment has yet to be sent, from `next_segment` on */
-    ebb_link queue_link;
+    ebb_list *line;           /* while some segment has yet to be sent, from `next_segment` on */
+    ebb_link line_link;
     size_t next_segment;
     bool has_stale_downloads; /* they were under way when it lost its copy */
     bool outbound;            /* it is resident, and a whole copy has been asked for */
     bool to_disk;             /* the copy goes on to disk */
-    bool host_side;           /* optimizer state that is updated where its copy is */
     bool summed;              /* a gradient whose squares were summed as it left */
-
-    ebb_stand stand;
-    ebb_link stand_link;
-    ebb_placement placement;
-    unsigned pins;
-    unsigned writers;
-    bool called;        /* its fetch was asked for ahead of its use */
-    uint64_t user_turn; /* the runtime's, at its last use */
-    size_t open_use;
-};
-
-typedef enum ebb_notice_kind {
-    EBB_NOTICE_CHANGED = 1,
-    EBB_NOTICE_LET_GO = 2,
-    EBB_NOTICE_DROP = 4,
-    EBB_NOTICE_RELEASE = 8,
-    EBB_NOTICE_FORGET = 16,
-    EBB_NOTICE_DROP_UPDATE = 32
-} ebb_notice_kind;
-
-/* The first member of whatever a notice can be about, so that giving one never allocates. */
-typedef struct ebb_notice {
-    struct ebb_notice *next;
-    atomic_uint kinds;
-} ebb_notice;
-
-struct ebb_tier_block {
-    ebb_notice notice;
-    ebb_link link; /* among those of its role, or the dying */
-    void *owner;
-    ebb_role role;
-    size_t size_bytes;
-    size_t references; /* the handle, holds, saved tensors and updates */
-    uint64_t name;     /* what the plan calls it: the same in every step */
-    bool movable;      /* counted as resident, not as unmovable */
-    bool is_master;
-    size_t piece_count;
-    ebb_tier_piece pieces[];
-};
-
-struct ebb_tier_hold {
-    ebb_notice notice;
-    ebb_link link;
-    size_t count;
-    struct ebb_held {
-        ebb_tier_piece *piece;
-        bool write;
-    } items[];
-};
-
-struct ebb_tier_saved {
-    ebb_notice notice;
-    ebb_link link;
-    ebb_tier_block *block;
-    size_t layer;
-};
-
-struct ebb_tier_update {
-    ebb_notice notice;
-    ebb_link link;
-    ebb_tier_task task;
-    size_t done_count;
+    uint64_t user_turn;       /* the device's, at its last use */
 };
 
 /* The pace of one direction of the link, from one copy at a time. */
@@ -210,23 +137,19 @@ typedef struct ebb_device_budget {
     size_t total_bytes;
     size_t margin_bytes;
     bool default_margin;
-    size_t page_bytes;           /* the allocator's; 0 if what it reserves is not capped */
-    size_t reserved_bytes;       /* by the allocator, at most */
-    size_t waste_bytes;          /* the most that was free on pages which it could not give back */
-    size_t planned_margin_bytes; /* the margin and the waste, as the plan has them */
-    size_t resident_bytes;       /* of movable pieces */
-    size_t unmovable_bytes;      /* all else, as last seen */
-    size_t headroom_bytes;       /* what that may grow by before the next point */
+    size_t page_bytes;      /* the allocator's; 0 if what it reserves is not capped */
+    size_t reserved_bytes;  /* by the allocator, at most */
+    size_t waste_bytes;     /* the most that was free on pages which it could not give back */
+    size_t resident_bytes;  /* of movable pieces */
+    size_t unmovable_bytes; /* all else, as last seen */
+    size_t headroom_bytes;  /* what that may grow by before the next point */
     size_t stretch_resident_bytes;
     size_t stretch_fixed_bytes;
     size_t point_unmovable_bytes;
     size_t largest_growth_bytes;
-    size_t saved_bytes; /* in this step, and by the same tensors in the last */
-    size_t saved_before_bytes;
     size_t need_bytes; /* the most that could not move at once, since the last check */
     size_t need_peak_bytes;
-    uint64_t pressed_until_step; /* room has had to be made lately */
-    bool stirred;                /* we have obtained or given back memory in this call */
+    bool stirred; /* we have obtained or given back memory in this call */
 } ebb_device_budget;
 
 typedef struct ebb_timer {
@@ -238,66 +161,33 @@ typedef struct ebb_timer {
     uint64_t mapped_ns;
 } ebb_timer;
 
-struct ebb_tier_runtime {
-    pthread_mutex_t lock;
-    _Atomic(ebb_notice *) inbox;
-    ebb_tier_callbacks callbacks;
-    ebb_tier_policy policy;
-    ebb_error error;        /* of the call under way */
-    ebb_error driver_error; /* stays until close */
-    bool closed;
+struct ebb_device {
+    ebb_sched sched;
+    ebb_device_callbacks callbacks;
     bool pages_on; /* after closing, since the device cannot hold everything */
 
-    ebb_driver *device;
-    ebb_device_stream stream; /* the current one */
+    ebb_driver *driver;
     ebb_lane outward;
     ebb_lane inward;
     ebb_device_event fence; /* orders one stream after another, and is free again at once */
+    ebb_list sending;       /* the two lines of pieces */
+    ebb_list receiving;
+    ebb_timer timer;
 
-    ebb_runtime *host;
+    ebb_ram *host;
     ebb_pinned_pool pool;
     ebb_space space;
     size_t segment_bytes;
-
     ebb_device_budget budget;
-    ebb_list stands[EBB_STAND_COUNT];
-    size_t stand_bytes[EBB_STAND_COUNT];
-    ebb_list sending;
-    ebb_list receiving;
 
-    ebb_list by_role[EBB_ROLE_COUNT]; /* blocks, oldest first */
-    ebb_list dying;
-    ebb_list holds;
-    ebb_list saved;   /* in the order of saving */
-    ebb_list updates; /* in the order of announcing */
-    ebb_map block_by_name;
-    uint64_t unique_names;
-    ebb_tier_hold *brief_hold; /* lasts until the next point */
-    bool state_placed;
-    size_t host_side_bytes; /* of the state that is meant to stay in RAM */
-
-    ebb_activity activity;
-    ebb_activity after_evaluation;
-    bool training;      /* the model has been called */
-    bool has_run;       /* in this step, with gradients */
-    bool evaluated;     /* an evaluation has ended, so the growth of one is known */
     bool usable_copies; /* some tensor that the user can reach may have a copy */
-    bool norm_unused;   /* the last step did not ask for the gradient norm */
-    bool norm_asked;
     uint64_t user_turn; /* counts the times that the user's code has had a turn */
-
-    ebb_recorder recorder;
-    ebb_recorder previous;
-    ebb_step_trace last_step;
-    ebb_course course;
-    ebb_timer timer;
-    uint64_t anchor; /* the latest point that saved tensors are named after */
 
     ebb_update_load load;
     ebb_update_load last_load;
     uint64_t host_updated_count;
     uint64_t host_update_ns;
-    ebb_tier_report report; /* the counts; the rest is filled in when it is asked for */
+    ebb_report report; /* the counts; the rest is filled in on demand */
 };
 
 #endif

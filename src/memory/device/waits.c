@@ -22,11 +22,11 @@ static ebb_status explain(ebb_status status, ebb_wait reason) {
                : ebb_fail(status, "%s, while waiting %s", ebb_last_error(), PURPOSES[reason]);
 }
 
-ebb_status ebb_stream_waits(ebb_driver *device, ebb_wait reason, ebb_device_stream stream,
+ebb_status ebb_stream_waits(ebb_driver *driver, ebb_wait reason, ebb_device_stream stream,
                             ebb_device_event event) {
-    return explain(device->table->stream_wait_event(device, stream, event), reason);
+    return explain(driver->table->stream_wait_event(driver, stream, event), reason);
 }
 
-ebb_status ebb_host_waits(ebb_driver *device, ebb_wait reason, ebb_device_event event) {
-    return explain(device->table->event_synchronize(device, event), reason);
+ebb_status ebb_host_waits(ebb_driver *driver, ebb_wait reason, ebb_device_event event) {
+    return explain(driver->table->event_synchronize(driver, event), reason);
 }

@@ -1,7 +1,7 @@
-/* Every wait for an event, by its reason. Each reason stands at exactly one place in the runtime,
+/* Every wait for an event, by its reason. Each reason stands at exactly one place in this folder,
  * and nothing else there waits for an event: so a test can take out each in turn. */
-#ifndef EBB_TIER_WAITS_H
-#define EBB_TIER_WAITS_H
+#ifndef EBB_DEVICE_WAITS_H
+#define EBB_DEVICE_WAITS_H
 
 #include "driver/driver.h"
 
@@ -21,8 +21,8 @@ typedef enum ebb_wait {
     EBB_WAIT_COUNT
 } ebb_wait;
 
-ebb_status ebb_stream_waits(ebb_driver *device, ebb_wait reason, ebb_device_stream stream,
+ebb_status ebb_stream_waits(ebb_driver *driver, ebb_wait reason, ebb_device_stream stream,
                             ebb_device_event event);
-ebb_status ebb_host_waits(ebb_driver *device, ebb_wait reason, ebb_device_event event);
+ebb_status ebb_host_waits(ebb_driver *driver, ebb_wait reason, ebb_device_event event);
 
 #endif

@@ -7,107 +7,116 @@ static size_t mib(size_t size_bytes) {
     return ebb_divide_up(size_bytes, EBB_MIB);
 }
 
-static bool measure(ebb_runtime *runtime, ebb_usage *usage) {
-    ebb_status status = ebb_os_process_usage(&runtime->store.process, usage);
-    ebb_defer(runtime, status);
+static bool measure(ebb_ram *ram, ebb_usage *usage) {
+    ebb_status status = ebb_os_process_usage(&ram->store.process, usage);
+    ebb_defer(ram, status);
     return status == EBB_OK;
 }
 
 /* Files are mapped freely while a model is built; the budget covers them once it runs. */
-static size_t counted_bytes(const ebb_runtime *runtime, const ebb_usage *usage) {
-    return usage->resident_bytes - (runtime->session.training ? 0 : usage->file_bytes);
+static size_t counted_bytes(const ebb_ram *ram, const ebb_usage *usage) {
+    return usage->resident_bytes - (ram->sched.training ? 0 : usage->file_bytes);
 }
 
-static void sweep(ebb_runtime *runtime, ebb_usage *usage) {
-    ebb_budget *budget = &runtime->session.budget;
-    bool over = counted_bytes(runtime, usage) > budget->total_bytes;
-    budget->stray_overshoots += ebb_sweep(runtime, usage) && over;
+static void sweep(ebb_ram *ram, ebb_usage *usage) {
+    ebb_budget *budget = &ram->budget;
+    bool over = counted_bytes(ram, usage) > budget->total_bytes;
+    budget->stray_overshoots += ebb_sweep(ram, usage) && over;
 }
 
 /* The C heap keeps what is freed in its middle, which must not pass for memory in use. */
-static void trim_heap_if_grown(ebb_runtime *runtime, ebb_usage *usage) {
-    ebb_budget *budget = &runtime->session.budget;
-    size_t held_bytes = runtime->store.pages.held_bytes;
+static void trim_heap_if_grown(ebb_ram *ram, ebb_usage *usage) {
+    ebb_budget *budget = &ram->budget;
+    size_t held_bytes = ram->store.pages.held_bytes;
     size_t heap_bytes = ebb_excess(usage->resident_bytes - usage->file_bytes, held_bytes);
     budget->trimmed_heap_bytes = ebb_min(budget->trimmed_heap_bytes, heap_bytes);
     if (heap_bytes > budget->trimmed_heap_bytes + TRIM_AFTER_BYTES) {
         ebb_os_memory_trim_heap();
-        (void)measure(runtime, usage);
+        (void)measure(ram, usage);
         budget->trimmed_heap_bytes =
             ebb_excess(usage->resident_bytes - usage->file_bytes, held_bytes);
     }
 }
 
 /* What grew once between two hooks will do so again. */
-static size_t pool_limit_bytes(const ebb_session *session) {
-    const ebb_budget *budget = &session->budget;
+static size_t pool_limit_bytes(const ebb_ram *ram) {
+    const ebb_budget *budget = &ram->budget;
     size_t other_bytes = ebb_max(budget->other_bytes,
                                  ebb_max(budget->other_peak_bytes, budget->other_prior_peak_bytes));
     size_t scratch_bytes = ebb_max(budget->scratch_bytes, budget->prior_scratch_bytes);
     size_t room_bytes =
         ebb_excess(budget->total_bytes, other_bytes + budget->margin_bytes + scratch_bytes);
-    bool is_first_step = session->training && session->steps == 0;
+    bool is_first_step = ram->sched.training && ram->sched.steps == 0;
     return room_bytes - (is_first_step ? ebb_min(budget->first_step_bytes, room_bytes / 3) : 0);
 }
 
-void ebb_observe(ebb_runtime *runtime, size_t coming_bytes) {
-    ebb_budget *budget = &runtime->session.budget;
-    ebb_pages *pages = &runtime->store.pages;
+void ebb_observe(ebb_ram *ram, size_t coming_bytes) {
+    ebb_budget *budget = &ram->budget;
+    ebb_pages *pages = &ram->store.pages;
     ebb_usage usage;
-    if (!measure(runtime, &usage)) {
+    if (!measure(ram, &usage)) {
         return;
     }
-    budget->peak_bytes = ebb_max(budget->peak_bytes, counted_bytes(runtime, &usage));
+    budget->peak_bytes = ebb_max(budget->peak_bytes, counted_bytes(ram, &usage));
     /* The user's code may be in the middle of its stray pages: leave them while they fit. */
     size_t occupied_bytes = ebb_excess(usage.resident_bytes, pages->idle_bytes);
-    if (ebb_is_inside(runtime) || coming_bytes == 0 ||
+    if (ebb_sched_is_inside(&ram->sched) || coming_bytes == 0 ||
         occupied_bytes + coming_bytes + budget->margin_bytes > budget->total_bytes) {
-        sweep(runtime, &usage);
+        sweep(ram, &usage);
     }
-    trim_heap_if_grown(runtime, &usage);
+    trim_heap_if_grown(ram, &usage);
     budget->other_bytes = ebb_excess(usage.resident_bytes, pages->held_bytes);
-    if (ebb_is_inside(runtime)) {
+    if (ebb_sched_is_inside(&ram->sched)) {
         budget->other_peak_bytes = ebb_max(budget->other_peak_bytes, budget->other_bytes);
     }
-    pages->limit_bytes = pool_limit_bytes(&runtime->session);
+    pages->limit_bytes = pool_limit_bytes(ram);
     ebb_pages_trim(pages, pages->limit_bytes);
 }
 
-size_t ebb_unmovable_bytes(const ebb_runtime *runtime) {
-    size_t size_bytes = ebb_pages_used_bytes(&runtime->store.pages);
-    for (int role = 0; role < EBB_ROLE_COUNT; role++) {
-        size_bytes -= runtime->store.roles[role].resident_bytes;
-    }
-    return size_bytes;
+size_t ebb_unmovable_bytes(const ebb_ram *ram) {
+    return ebb_pages_used_bytes(&ram->store.pages) - ebb_bytes_in(ram->store.roles, EBB_IN_RAM);
 }
 
-size_t ebb_free_bytes(const ebb_runtime *runtime) {
-    const ebb_pages *pages = &runtime->store.pages;
-    return ebb_excess(pages->limit_bytes, ebb_pages_used_bytes(pages));
+ebb_occupancy ebb_ram_occupancy(const ebb_sched *sched) {
+    const ebb_ram *ram = ebb_ram_of(sched);
+    const ebb_pages *pages = &ram->store.pages;
+    return (ebb_occupancy){ebb_pages_used_bytes(pages), pages->limit_bytes,
+                           ebb_unmovable_bytes(ram)};
 }
 
-bool ebb_is_pressed(const ebb_runtime *runtime) {
-    return runtime->session.steps < runtime->session.budget.pressed_until_step;
-}
-
-void ebb_note_usage(ebb_runtime *runtime) {
-    ebb_session *session = &runtime->session;
-    ebb_budget *budget = &session->budget;
-    if (session->activity == EBB_IDLE) {
+void ebb_note_usage(ebb_ram *ram) {
+    ebb_budget *budget = &ram->budget;
+    if (ram->sched.activity == EBB_IDLE) {
         return;
     }
-    size_t unmovable_bytes = ebb_unmovable_bytes(runtime);
+    size_t unmovable_bytes = ebb_unmovable_bytes(ram);
     size_t need_bytes =
-        budget->other_bytes + unmovable_bytes + session->shelf_bytes[EBB_SHELF_FIXED];
+        budget->other_bytes + unmovable_bytes + ram->sched.queue_bytes[EBB_QUEUE_FIXED];
     budget->need_bytes = ebb_max(budget->need_bytes, need_bytes);
     budget->need_peak_bytes = ebb_max(budget->need_peak_bytes, need_bytes);
     budget->peak_bytes =
-        ebb_max(budget->peak_bytes, budget->other_bytes + runtime->store.pages.held_bytes);
+        ebb_max(budget->peak_bytes, budget->other_bytes + ram->store.pages.held_bytes);
 
-    ebb_point *point = ebb_recorder_point(&session->recorder);
-    if (point && session->activity != EBB_EVALUATING) {
+    ebb_point *point = ebb_tracer_point(&ram->sched.tracer);
+    if (point && ram->sched.activity != EBB_EVALUATING) {
         point->unmovable_bytes = ebb_max(point->unmovable_bytes, unmovable_bytes);
     }
+}
+
+/* The process outside the pool counts at every point with its peak. */
+void ebb_ram_end_step(ebb_sched *sched) {
+    ebb_budget *budget = &ebb_ram_of(sched)->budget;
+    ebb_point *points = sched->tracer.points.items;
+    ebb_sample *samples = sched->tracer.samples.items;
+    size_t outside_bytes = budget->other_peak_bytes + budget->scratch_bytes;
+    for (size_t i = 0; !sched->tracer.spoiled && i < sched->tracer.points.count; i++) {
+        points[i].unmovable_bytes += outside_bytes;
+        samples[i].unmovable_bytes += outside_bytes;
+    }
+    budget->other_prior_peak_bytes = budget->other_peak_bytes;
+    budget->prior_scratch_bytes = budget->scratch_bytes;
+    budget->other_peak_bytes = budget->scratch_bytes = 0;
+    ebb_space_tidy(&ebb_ram_of(sched)->store.space);
 }
 
 /* Later steps and other runs differ a little from the one measured. */
@@ -115,8 +124,8 @@ size_t ebb_workable_budget(const ebb_budget *budget, size_t need_bytes) {
     return mib(need_bytes + need_bytes / 25 + budget->margin_bytes) * EBB_MIB;
 }
 
-ebb_status ebb_check_budget(ebb_runtime *runtime) {
-    ebb_budget *budget = &runtime->session.budget;
+ebb_status ebb_ram_check_budget(ebb_sched *sched) {
+    ebb_budget *budget = &ebb_ram_of(sched)->budget;
     size_t need_bytes = budget->need_bytes;
     budget->need_bytes = 0;
     if (need_bytes <= budget->total_bytes) {
@@ -131,37 +140,33 @@ ebb_status ebb_check_budget(ebb_runtime *runtime) {
 }
 
 /* What swap space would hold if everything left memory. In the first step most of that does not
- * exist yet: AdamW is assumed, and the activations so far are scaled up to the whole model. */
-static size_t most_swap_bytes(const ebb_runtime *runtime) {
-    const ebb_session *session = &runtime->session;
+ * exist yet: state of twice the weights is assumed, and the activations so far are scaled up to the
+ * whole model. */
+static size_t most_swap_bytes(const ebb_ram *ram) {
     size_t sizes[EBB_ROLE_COUNT];
     for (int role = 0; role < EBB_ROLE_COUNT; role++) {
-        const ebb_role_counts *counts = &runtime->store.roles[role];
-        sizes[role] = counts->resident_bytes + counts->absent_bytes;
+        const ebb_role_counts *counts = &ram->store.roles[role];
+        sizes[role] = counts->bytes[EBB_IN_RAM] + counts->bytes[EBB_ON_DISK];
     }
     size_t parameter_bytes = sizes[EBB_ROLE_PARAMETER];
-    double activation_bytes = (double)runtime->store.roles[EBB_ROLE_ACTIVATION].peak_bytes;
-    if (session->steps == 0 && session->forward_parameter_bytes > 0) {
-        activation_bytes *= (double)ebb_max(parameter_bytes, session->forward_parameter_bytes) /
-                            (double)session->forward_parameter_bytes;
+    double activation_bytes = (double)ram->store.roles[EBB_ROLE_ACTIVATION].peak_total_bytes;
+    if (ram->sched.steps == 0 && ram->sched.forward_parameter_bytes > 0) {
+        activation_bytes *= (double)ebb_max(parameter_bytes, ram->sched.forward_parameter_bytes) /
+                            (double)ram->sched.forward_parameter_bytes;
     }
     return parameter_bytes + ebb_max(sizes[EBB_ROLE_GRADIENT], parameter_bytes) +
            ebb_max(sizes[EBB_ROLE_OPTIMIZER], 2 * parameter_bytes) + (size_t)activation_bytes;
 }
 
-void ebb_defer(ebb_runtime *runtime, ebb_status status) {
-    ebb_error_keep(&runtime->session.error, status);
-}
-
-ebb_status ebb_raise_deferred(ebb_runtime *runtime) {
-    ebb_status status = ebb_error_raise(&runtime->session.error);
-    if (status != EBB_DISK_FULL) {
-        return status;
+void ebb_ram_explain(ebb_sched *sched, ebb_status status) {
+    const ebb_ram *ram = ebb_ram_of(sched);
+    if (status == EBB_DISK_FULL) {
+        ebb_set_message(
+            0,
+            "%s. Training needs up to about %zu MiB of swap space%s, and has %zu MiB so "
+            "far. Nothing was lost",
+            ebb_last_error(), mib(most_swap_bytes(ram)),
+            sched->training ? "" : " besides its activations",
+            mib(ram->store.space.reserved_bytes));
     }
-    return ebb_fail(status,
-                    "%s. Training needs up to about %zu MiB of swap space%s, and has %zu MiB so "
-                    "far. Nothing was lost",
-                    ebb_last_error(), mib(most_swap_bytes(runtime)),
-                    runtime->session.training ? "" : " besides its activations",
-                    mib(runtime->store.space.reserved_bytes));
 }

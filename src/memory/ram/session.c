@@ -1,11 +1,10 @@
-/* Opening, closing and forking the runtime, and its report. */
+/* Opening, closing and forking RAM. */
 #include <stdlib.h>
 
 #ifdef _OPENMP
 #include <omp.h>
 #endif
 
-#include "base/interrupt.h"
 #include "memory/ram/internal.h"
 #include "os/capacity.h"
 #include "os/memory.h"
@@ -37,194 +36,145 @@ static void set_default_margins(ebb_budget *budget) {
     budget->first_step_bytes = 12 * threads * EBB_MIB;
 }
 
-ebb_status ebb_runtime_create(ebb_runtime **runtime) {
-    *runtime = calloc(1, sizeof **runtime);
-    if (!*runtime) {
-        return ebb_out_of_memory("the runtime");
+ebb_status ebb_ram_create(ebb_ram **ram) {
+    *ram = calloc(1, sizeof **ram);
+    if (!*ram) {
+        return ebb_out_of_memory("the scheduler");
     }
-    pthread_mutex_init(&(*runtime)->lock, NULL);
-    ebb_init_sweeper(*runtime);
+    ebb_sched_init(&(*ram)->sched, &ebb_ram_table, (*ram)->store.roles);
+    ebb_init_sweeper(*ram);
     return EBB_OK;
 }
 
-void ebb_runtime_destroy(ebb_runtime *runtime) {
-    ebb_map_free(&runtime->store.by_address);
-    pthread_cond_destroy(&runtime->sweeper.wake);
-    pthread_mutex_destroy(&runtime->lock);
-    free(runtime);
+void ebb_ram_destroy(ebb_ram *ram) {
+    ebb_map_free(&ram->store.by_address);
+    pthread_cond_destroy(&ram->sweeper.wake);
+    ebb_sched_destroy(&ram->sched);
+    free(ram);
 }
 
-static ebb_status open_session(ebb_runtime *runtime, const ebb_session_options *options) {
-    if (ebb_is_open(runtime)) {
+static ebb_status open_session(ebb_ram *ram, const ebb_ram_options *options) {
+    if (ram->sched.is_open) {
         return ebb_fail(EBB_BUSY, "a session is already open in this process: close it first");
     }
-    EBB_TRY(ebb_store_open(&runtime->store, options->disk, chunk_bytes_for(options->budget_bytes)));
-    ebb_status status = ebb_start_sweeper(runtime);
+    EBB_TRY(ebb_store_open(&ram->store, options->disk, chunk_bytes_for(options->budget_bytes)));
+    ebb_status status = ebb_start_sweeper(ram);
     if (status != EBB_OK) {
-        (void)ebb_store_close(&runtime->store, 0);
+        (void)ebb_store_close(&ram->store, 0);
         return status;
     }
-    runtime->session = (ebb_session){.budget = {.total_bytes = options->budget_bytes,
-                                                .margin_bytes = options->margin_bytes,
-                                                .most_runs = ebb_os_mapping_limit() / 2},
-                                     .policy = {EBB_PLANNED, EBB_PLANNED},
-                                     .driver = pthread_self()};
+    ram->budget = (ebb_budget){.total_bytes = options->budget_bytes,
+                               .margin_bytes = options->margin_bytes,
+                               .most_runs = ebb_os_mapping_limit() / 2};
+    ram->stretch.traced = ram->strays_left = false;
+    ram->sched.slice_bytes = ram->store.chunk_bytes;
+    ebb_sched_open(&ram->sched);
     if (options->margin_bytes == SIZE_MAX) {
-        set_default_margins(&runtime->session.budget);
+        set_default_margins(&ram->budget);
     }
-    ebb_observe(runtime, 0);
+    ebb_observe(ram, 0);
     return EBB_OK;
 }
 
-ebb_status ebb_runtime_open(ebb_runtime *runtime, const ebb_session_options *options) {
-    ebb_lock(runtime);
-    return ebb_unlock(runtime, open_session(runtime, options));
+ebb_status ebb_ram_open(ebb_ram *ram, const ebb_ram_options *options) {
+    ebb_sched_lock(&ram->sched);
+    return ebb_sched_unlock(&ram->sched, open_session(ram, options));
 }
 
-static ebb_report current_report(const ebb_runtime *runtime) {
-    const ebb_session *session = &runtime->session;
-    const ebb_budget *budget = &session->budget;
-    ebb_queue_info disk = {.struct_size = sizeof disk};
-    (void)ebb_queue_describe(runtime->store.queue, &disk);
-    ebb_report report = {.budget_bytes = budget->total_bytes,
-                         .peak_bytes = budget->peak_bytes,
-                         .needed_bytes = budget->need_peak_bytes
-                                             ? ebb_workable_budget(budget, budget->need_peak_bytes)
-                                             : 0,
-                         .swap_bytes = runtime->store.space.reserved_bytes,
-                         .steps = session->steps,
-                         .stall_ns = runtime->store.stall_ns,
-                         .missed_bytes = session->missed_bytes,
-                         .stray_overshoots = budget->stray_overshoots,
-                         .planned = session->guide.exists,
-                         .swap_in_memory = disk.in_memory};
-    for (int role = 0; role < EBB_ROLE_COUNT; role++) {
-        report.roles[role] = runtime->store.roles[role];
+/* Waits for all transfers, and gives up the fetches. */
+static void stop_traffic(ebb_ram *ram) {
+    (void)ebb_sched_bury(&ram->sched, true);
+    EBB_EACH_STORED_BLOCK (block, &ram->store) {
+        EBB_EACH_CHUNK (chunk, block) {
+            if (chunk->state == EBB_WRITING) {
+                ebb_defer(ram, ebb_store_finish_write(&ram->store, chunk));
+            } else if (chunk->state == EBB_FETCHING) {
+                ebb_store_abort_transfer(&ram->store, chunk);
+                ebb_sched_requeue(&ram->sched, &chunk->base);
+            }
+        }
     }
-    return report;
-}
-
-void ebb_runtime_report(ebb_runtime *runtime, ebb_report *report) {
-    ebb_lock(runtime);
-    *report = (ebb_report){0};
-    if (ebb_is_open(runtime)) {
-        ebb_observe(runtime, 0);
-        *report = current_report(runtime);
-    }
-    (void)ebb_unlock(runtime, EBB_OK);
 }
 
 /* Leaves the blocks with no trace of the session. No transfer is under way. */
-static void forget_session(ebb_runtime *runtime) {
-    ebb_session *session = &runtime->session;
-    ebb_hold_release(runtime, session->brief_hold);
-    EBB_EACH_BLOCK (block, &runtime->store) {
-        block->name = 0;
+static void forget_session(ebb_ram *ram) {
+    ebb_sched_forget(&ram->sched);
+    EBB_EACH_STORED_BLOCK (block, &ram->store) {
         block->loose = false;
-        EBB_EACH_CHUNK (chunk, block) {
-            chunk->shelf = EBB_SHELF_NONE;
-            chunk->open_use = 0;
-        }
     }
-    ebb_map_free(&session->block_by_name);
-    ebb_recorder_free(&session->recorder);
-    ebb_recorder_free(&session->previous);
-    ebb_plan_free(&session->guide.plan);
-    *session = (ebb_session){0};
 }
 
 /* What fails here is tried once more when the store closes, which reports it. */
-static ebb_status fetch_in_batches(ebb_runtime *runtime, ebb_block *block) {
-    size_t batch = CLOSING_BATCH_BYTES / block->chunk_bytes;
-    for (size_t first = 0; first < block->chunk_count; first += batch) {
-        EBB_TRY(ebb_heed_interrupt(runtime));
-        (void)ebb_store_fetch_now(&runtime->store, block->chunks + first,
-                                  ebb_min(batch, block->chunk_count - first));
+static ebb_status fetch_in_batches(ebb_ram *ram, ebb_ram_block *block) {
+    size_t batch = CLOSING_BATCH_BYTES / block->base.piece_bytes;
+    for (size_t first = 0; first < block->base.piece_count; first += batch) {
+        EBB_TRY(ebb_sched_heed_interrupt(&ram->sched));
+        (void)ebb_store_fetch_now(&ram->store, block->chunks + first,
+                                  ebb_min(batch, block->base.piece_count - first));
     }
     return EBB_OK;
 }
 
 /* The long part of closing, which can be interrupted. Other threads may then make and free blocks,
  * so a reference keeps the one at hand in the list. */
-static ebb_status fetch_what_fits(ebb_runtime *runtime, size_t *spare_bytes) {
+static ebb_status fetch_what_fits(ebb_ram *ram, size_t *spare_bytes) {
     ebb_status status = EBB_OK;
-    for (ebb_link *link = runtime->store.blocks.first; link && status == EBB_OK;) {
-        ebb_block *block = EBB_ITEM(link, ebb_block, link);
+    for (ebb_link *link = ram->store.blocks.first; link && status == EBB_OK;) {
+        ebb_ram_block *block = EBB_ITEM(link, ebb_ram_block, link);
         size_t absent_bytes = ebb_block_absent_bytes(block);
-        bool in_use = !block->stranded && (block->owned || block->references > 0);
+        bool in_use = !block->stranded && block->base.references > 0;
         if (!in_use || absent_bytes == 0 || absent_bytes > *spare_bytes) {
             link = link->next;
             continue;
         }
-        block->references++;
-        status = fetch_in_batches(runtime, block);
+        block->base.references++;
+        status = fetch_in_batches(ram, block);
         *spare_bytes -= ebb_excess(absent_bytes, ebb_block_absent_bytes(block));
         link = link->next;
-        ebb_drop_reference(runtime, block);
+        ebb_sched_drop_reference(&ram->sched, &block->base);
     }
     return status;
 }
 
-static ebb_status close_session(ebb_runtime *runtime) {
+static ebb_status close_session(ebb_ram *ram) {
     size_t spare_bytes = ebb_os_capacity("").available_bytes / 2;
     ebb_error error = {0};
-    ebb_stop_traffic(runtime);
-    ebb_error_keep(&error, fetch_what_fits(runtime, &spare_bytes));
-    if (ebb_is_open(runtime)) {
-        ebb_stop_traffic(runtime);
-        forget_session(runtime);
+    stop_traffic(ram);
+    ebb_error_keep(&error, fetch_what_fits(ram, &spare_bytes));
+    if (ram->sched.is_open) {
+        stop_traffic(ram);
+        ebb_sched_close(&ram->sched);
         spare_bytes = error.status == EBB_OK ? spare_bytes : 0;
-        ebb_error_keep(&error, ebb_store_close(&runtime->store, spare_bytes));
-        ebb_stop_sweeper(runtime);
+        ebb_error_keep(&error, ebb_store_close(&ram->store, spare_bytes));
+        forget_session(ram);
+        ebb_stop_sweeper(ram);
     }
     return ebb_error_raise(&error);
 }
 
-ebb_status ebb_runtime_close(ebb_runtime *runtime) {
-    ebb_lock(runtime);
-    return ebb_unlock(runtime, ebb_is_open(runtime) ? close_session(runtime) : EBB_OK);
+ebb_status ebb_ram_close(ebb_ram *ram) {
+    ebb_sched_lock(&ram->sched);
+    return ebb_sched_unlock(&ram->sched, ram->sched.is_open ? close_session(ram) : EBB_OK);
 }
 
-ebb_status ebb_heed_interrupt(ebb_runtime *runtime) {
-    if (!ebb_watch_is_due()) {
-        return EBB_OK;
+void ebb_ram_before_fork(ebb_ram *ram) {
+    ebb_sched_lock(&ram->sched);
+    if (ram->sched.is_open) {
+        stop_traffic(ram);
     }
-    const ebb_queue *queue = runtime->store.queue;
-    (void)ebb_unlock(runtime, EBB_OK);
-    ebb_status status = ebb_watch_ask();
-    ebb_lock(runtime);
-    if (status == EBB_OK && runtime->store.queue != queue) {
-        return ebb_fail(EBB_BUSY, "a session was opened or closed in the middle of this call");
-    }
-    return status;
+    ebb_defer(ram, ebb_store_before_fork(&ram->store));
 }
 
-void ebb_runtime_set_policy(ebb_runtime *runtime, ebb_policy policy) {
-    ebb_lock(runtime);
-    runtime->session.policy = policy;
-    runtime->session.state_placed = false;
-    (void)ebb_unlock(runtime, EBB_OK);
+void ebb_ram_after_fork(ebb_ram *ram) {
+    ebb_store_after_fork(&ram->store);
+    ebb_wake_sweeper(ram);
+    (void)ebb_sched_unlock(&ram->sched, EBB_OK);
 }
 
-void ebb_runtime_before_fork(ebb_runtime *runtime) {
-    ebb_lock(runtime);
-    if (ebb_is_open(runtime)) {
-        ebb_stop_traffic(runtime);
-    }
-    ebb_defer(runtime, ebb_store_before_fork(&runtime->store));
-}
-
-void ebb_runtime_after_fork(ebb_runtime *runtime) {
-    ebb_store_after_fork(&runtime->store);
-    ebb_wake_sweeper(runtime);
-    (void)ebb_unlock(runtime, EBB_OK);
-}
-
-void ebb_runtime_in_forked_child(ebb_runtime *runtime) {
-    ebb_init_sweeper(runtime);
-    if (ebb_is_open(runtime)) {
-        forget_session(runtime);
-    }
-    ebb_store_in_forked_child(&runtime->store);
-    (void)ebb_unlock(runtime, EBB_OK);
+void ebb_ram_in_forked_child(ebb_ram *ram) {
+    ebb_init_sweeper(ram);
+    ebb_sched_close(&ram->sched);
+    ebb_store_in_forked_child(&ram->store);
+    forget_session(ram);
+    (void)ebb_sched_unlock(&ram->sched, EBB_OK);
 }

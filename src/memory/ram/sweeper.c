@@ -17,22 +17,21 @@
 #define NOTABLE_BYTES EBB_MIB
 
 /* The resident size without the pages that stray reads have added, which the kernel can reclaim. */
-static size_t firm_bytes(ebb_runtime *runtime) {
+static size_t firm_bytes(ebb_ram *ram) {
     ebb_usage usage;
-    if (ebb_os_process_usage(&runtime->store.process, &usage) != EBB_OK) {
+    if (ebb_os_process_usage(&ram->store.process, &usage) != EBB_OK) {
         return 0;
     }
-    return usage.resident_bytes - ebb_excess(usage.file_bytes, runtime->store.swept.file_bytes);
+    return usage.resident_bytes - ebb_excess(usage.file_bytes, ram->store.swept.file_bytes);
 }
 
 /* Notes in each chunk when it last gained written pages. Returns the latest such time. */
-static uint64_t look(ebb_runtime *runtime, uint64_t now_ns) {
+static uint64_t look(ebb_ram *ram, uint64_t now_ns) {
     uint64_t latest_ns = 0;
-    EBB_EACH_BLOCK (block, &runtime->store) {
+    EBB_EACH_STORED_BLOCK (block, &ram->store) {
         EBB_EACH_CHUNK (chunk, block) {
-            size_t written_bytes = ebb_may_write_back(chunk)
-                                       ? ebb_store_stray_pages(&runtime->store, chunk).own_bytes
-                                       : 0;
+            size_t written_bytes =
+                ebb_may_write_back(chunk) ? ebb_store_stray_pages(&ram->store, chunk).own_bytes : 0;
             chunk->stray_ns = written_bytes > chunk->stray_bytes ? now_ns : chunk->stray_ns;
             chunk->stray_bytes = written_bytes;
             latest_ns = ebb_max(latest_ns, chunk->stray_ns);
@@ -49,105 +48,106 @@ static bool is_left_behind(const ebb_chunk *chunk, uint64_t latest_ns) {
 }
 
 /* A writer has to read each page first, so without read-ahead it is slower than writing back. */
-static void set_brake(ebb_runtime *runtime, bool on) {
-    EBB_EACH_BLOCK (block, &runtime->store) {
+static void set_brake(ebb_ram *ram, bool on) {
+    EBB_EACH_STORED_BLOCK (block, &ram->store) {
         if (block->extent) {
-            ebb_os_memory_read_ahead(block->address, block->size_bytes, !on);
+            ebb_os_memory_read_ahead(block->address, block->base.size_bytes, !on);
         }
     }
 }
 
-static void write_back_behind_writers(ebb_runtime *runtime, uint64_t now_ns) {
-    const ebb_budget *budget = &runtime->session.budget;
+static void write_back_behind_writers(ebb_ram *ram, uint64_t now_ns) {
+    const ebb_budget *budget = &ram->budget;
     size_t most_bytes = budget->total_bytes + budget->margin_bytes;
-    uint64_t latest_ns = look(runtime, now_ns);
+    uint64_t latest_ns = look(ram, now_ns);
     ebb_batch batch = {0};
     bool braking = false;
-    EBB_EACH_BLOCK (block, &runtime->store) {
+    EBB_EACH_STORED_BLOCK (block, &ram->store) {
         EBB_EACH_CHUNK (chunk, block) {
             if (!is_left_behind(chunk, latest_ns)) {
                 continue;
             }
-            if (!braking && firm_bytes(runtime) > most_bytes) {
+            if (!braking && firm_bytes(ram) > most_bytes) {
                 braking = true;
-                set_brake(runtime, true);
+                set_brake(ram, true);
             }
-            ebb_write_back(runtime, &batch, chunk);
+            ebb_write_back(ram, &batch, chunk);
         }
     }
-    ebb_write_back_batch(runtime, &batch);
+    ebb_write_back_batch(ram, &batch);
     if (braking) {
-        set_brake(runtime, false);
+        set_brake(ram, false);
     }
 }
 
 /* Returns how long to wait for the next turn. */
-static uint64_t take_turn(ebb_runtime *runtime) {
-    ebb_sweeper *self = &runtime->sweeper;
-    const ebb_budget *budget = &runtime->session.budget;
+static uint64_t take_turn(ebb_ram *ram) {
+    ebb_sweeper *self = &ram->sweeper;
+    const ebb_budget *budget = &ram->budget;
     uint64_t now_ns = ebb_os_now_ns();
-    size_t size_bytes = firm_bytes(runtime);
-    size_t headroom_bytes = ebb_is_inside(runtime) ? 0 : budget->margin_bytes / 2;
+    size_t size_bytes = firm_bytes(ram);
+    size_t headroom_bytes = ebb_sched_is_inside(&ram->sched) ? 0 : budget->margin_bytes / 2;
     self->least_bytes = ebb_min(self->least_bytes, size_bytes);
     if (size_bytes >= self->least_bytes + NOTABLE_BYTES) {
         self->least_bytes = size_bytes;
         self->roused_ns = now_ns;
-        if (size_bytes + headroom_bytes > budget->total_bytes && !ebb_has_failed(runtime)) {
-            write_back_behind_writers(runtime, now_ns);
+        if (size_bytes + headroom_bytes > budget->total_bytes &&
+            !ebb_sched_has_failed(&ram->sched)) {
+            write_back_behind_writers(ram, now_ns);
         }
     }
-    bool calm = ebb_is_inside(runtime) || now_ns > self->roused_ns + CALM_AFTER_NS;
+    bool calm = ebb_sched_is_inside(&ram->sched) || now_ns > self->roused_ns + CALM_AFTER_NS;
     return calm ? LONG_PAUSE_NS : SHORT_PAUSE_NS;
 }
 
-static bool has_work(const ebb_runtime *runtime) {
-    return ebb_is_open(runtime) && runtime->store.private_count > 0;
+static bool has_work(const ebb_ram *ram) {
+    return ram->sched.is_open && ram->store.private_count > 0;
 }
 
 static void *run(void *argument) {
-    ebb_runtime *runtime = argument;
-    ebb_sweeper *self = &runtime->sweeper;
+    ebb_ram *ram = argument;
+    ebb_sweeper *self = &ram->sweeper;
 #ifdef _OPENMP
     omp_set_num_threads(1); /* its checksums are not worth a second team of threads */
 #endif
-    ebb_lock(runtime);
+    ebb_sched_lock(&ram->sched);
     while (self->running && pthread_equal(self->thread, pthread_self())) {
-        if (has_work(runtime)) {
-            ebb_os_thread_wait(&self->wake, &runtime->lock, take_turn(runtime));
+        if (has_work(ram)) {
+            ebb_os_thread_wait(&self->wake, &ram->sched.lock, take_turn(ram));
         } else {
-            pthread_cond_wait(&self->wake, &runtime->lock);
+            pthread_cond_wait(&self->wake, &ram->sched.lock);
         }
     }
-    (void)ebb_unlock(runtime, EBB_OK);
+    (void)ebb_sched_unlock(&ram->sched, EBB_OK);
     return NULL;
 }
 
-void ebb_init_sweeper(ebb_runtime *runtime) {
-    runtime->sweeper = (ebb_sweeper){0};
-    ebb_os_thread_init_condition(&runtime->sweeper.wake);
+void ebb_init_sweeper(ebb_ram *ram) {
+    ram->sweeper = (ebb_sweeper){0};
+    ebb_os_thread_init_condition(&ram->sweeper.wake);
 }
 
-ebb_status ebb_start_sweeper(ebb_runtime *runtime) {
-    int result = ebb_os_thread_start(&runtime->sweeper.thread, "ebbtide-sweeper", run, runtime);
-    runtime->sweeper.running = result == 0;
+ebb_status ebb_start_sweeper(ebb_ram *ram) {
+    int result = ebb_os_thread_start(&ram->sweeper.thread, "ebbtide-sweeper", run, ram);
+    ram->sweeper.running = result == 0;
     return result == 0 ? EBB_OK : ebb_fail_errno(EBB_NO_MEMORY, -result, "cannot start a thread");
 }
 
-void ebb_wake_sweeper(ebb_runtime *runtime) {
-    if (has_work(runtime)) {
-        runtime->sweeper.roused_ns = ebb_os_now_ns();
-        pthread_cond_broadcast(&runtime->sweeper.wake);
+void ebb_wake_sweeper(ebb_ram *ram) {
+    if (has_work(ram)) {
+        ram->sweeper.roused_ns = ebb_os_now_ns();
+        pthread_cond_broadcast(&ram->sweeper.wake);
     }
 }
 
-void ebb_stop_sweeper(ebb_runtime *runtime) {
-    ebb_sweeper *self = &runtime->sweeper;
+void ebb_stop_sweeper(ebb_ram *ram) {
+    ebb_sweeper *self = &ram->sweeper;
     if (self->running) {
         pthread_t thread = self->thread;
         self->running = false;
         pthread_cond_broadcast(&self->wake);
-        (void)ebb_unlock(runtime, EBB_OK);
+        (void)ebb_sched_unlock(&ram->sched, EBB_OK);
         pthread_join(thread, NULL);
-        ebb_lock(runtime);
+        ebb_sched_lock(&ram->sched);
     }
 }

@@ -25,7 +25,7 @@ ebb_status __wrap_ebb_queue_submit(ebb_queue *queue, const ebb_request *requests
     return EBB_OK;
 }
 
-/* The host runtime's way to submit. */
+/* The host's way to submit. */
 ebb_status __wrap_ebb_queue_gather(ebb_queue *queue, const ebb_request *request,
                                    ebb_ticket *ticket) {
     return __wrap_ebb_queue_submit(queue, request, 1, ticket);

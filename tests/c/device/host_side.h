@@ -1,4 +1,4 @@
-/* Watches what the runtime does on the host, through wrapped functions. */
+/* Watches what the memory does on the host, through wrapped functions. */
 #ifndef EBB_TEST_HOST_SIDE_H
 #define EBB_TEST_HOST_SIDE_H
 

@@ -20,7 +20,7 @@ typedef struct job {
     uint64_t seed;
     bool accumulate;
     void *result;
-    ebb_tier_slice slice;
+    ebb_adamw_task task;
 } job;
 
 static size_t bytes_of(view in) {
@@ -126,9 +126,9 @@ void launch_checksum(ebb_device_stream stream, view in, uint32_t *checksum) {
 static void run_update(void *argument) {
     const job *self = argument;
     ebb_adamw_arrays arrays = {.struct_size = sizeof arrays,
-                               .count = self->slice.count,
-                               .dtype = self->slice.dtype,
-                               .gradient_dtype = self->slice.gradient_dtype,
+                               .count = self->views[0].count,
+                               .dtype = self->task.dtype,
+                               .gradient_dtype = self->task.gradient_dtype,
                                .parameter = resolve(self->views[EBB_ARRAY_PARAMETER]),
                                .gradient = resolve(self->views[EBB_ARRAY_GRADIENT]),
                                .exp_avg = resolve(self->views[EBB_ARRAY_EXP_AVG]),
@@ -136,17 +136,17 @@ static void run_update(void *argument) {
                                .max_exp_avg_sq =
                                    resolve_if_any(self->views[EBB_ARRAY_MAX_EXP_AVG_SQ]),
                                .master = resolve_if_any(self->views[EBB_ARRAY_MASTER])};
-    (void)__real_ebb_adamw_update(&self->slice.options, &arrays);
+    (void)__real_ebb_adamw_update(&self->task.options, &arrays);
     free(argument);
 }
 
-void launch_update(ebb_device_stream stream, const ebb_tier_slice *slice) {
-    job update = {.slice = *slice};
-    const ebb_dtype dtypes[EBB_ARRAY_COUNT] = {slice->dtype, slice->gradient_dtype};
+void launch_update(ebb_device_stream stream, const ebb_adamw_task *task, const ebb_slice *slice) {
+    job update = {.task = *task};
+    const ebb_dtype dtypes[EBB_ARRAY_COUNT] = {task->dtype, task->gradient_dtype};
     for (size_t i = 0; i < EBB_ARRAY_COUNT; i++) {
-        const ebb_tier_place *place = &slice->arrays[i];
-        update.views[i] = (view){place->base + place->offset_bytes, slice->count, dtypes[i]};
-        standin_busy(stream, place->host ? bytes_of(update.views[i]) / LINK_BYTES_PER_NS : 0);
+        update.views[i] = (view){(uintptr_t)slice->at[i], slice->count, dtypes[i]};
+        standin_busy(stream,
+                     slice->in_host_memory[i] ? bytes_of(update.views[i]) / LINK_BYTES_PER_NS : 0);
     }
     launch(stream, run_update, update, ~(1U << EBB_ARRAY_GRADIENT));
 }

@@ -2,7 +2,8 @@
 #ifndef EBB_TEST_KERNELS_H
 #define EBB_TEST_KERNELS_H
 
-#include "memory/device/tier.h"
+#include "memory/device/device.h"
+#include "tasks/adamw.h"
 
 typedef struct view {
     ebb_device_address address;
@@ -20,6 +21,6 @@ void launch_mix(ebb_device_stream stream, view out, view a, view b, bool accumul
 void launch_sum_squares(ebb_device_stream stream, view in, double *sum);
 void launch_checksum(ebb_device_stream stream, view in, uint32_t *checksum);
 
-void launch_update(ebb_device_stream stream, const ebb_tier_slice *slice);
+void launch_update(ebb_device_stream stream, const ebb_adamw_task *task, const ebb_slice *slice);
 
 #endif

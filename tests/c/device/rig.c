@@ -75,12 +75,12 @@ static void disown(void *context, void *owner) {
     }
 }
 
-static ebb_status usage(void *context, ebb_tier_usage *found) {
+static ebb_status usage(void *context, ebb_device_usage *found) {
     rig *self = context;
     EBB_TRY(begin_callback(self));
     size_t reserved_bytes = self->used_bytes + self->cached_bytes + self->wasted_bytes;
-    *found =
-        (ebb_tier_usage){self->used_bytes, self->recent_peak_bytes, reserved_bytes, reserved_bytes};
+    *found = (ebb_device_usage){self->used_bytes, self->recent_peak_bytes, reserved_bytes,
+                                reserved_bytes};
     self->recent_peak_bytes = self->used_bytes;
     return EBB_OK;
 }
@@ -95,10 +95,24 @@ static ebb_status reserve(void *context, size_t size_bytes, size_t limit_bytes) 
     return least_bytes <= limit_bytes ? EBB_OK : ebb_out_of_memory("the cache");
 }
 
-static ebb_status update(void *context, const ebb_tier_slice *slice, ebb_device_stream stream) {
-    EBB_TRY(begin_callback(context));
-    launch_update(stream, slice);
+static ebb_status update(const void *context, const ebb_slice *slice) {
+    const ebb_adamw_task *task = context;
+    rig *self = task->launcher;
+    EBB_TRY(begin_callback(self));
+    launch_update(self->stream, task, slice);
     return EBB_OK;
+}
+
+ebb_status announce(rig *self, ebb_adamw_task task, ebb_job **job) {
+    task.launch = update;
+    task.launcher = self;
+    return ebb_adamw_announce(self->sched, &task, job);
+}
+
+ebb_status hold_blocks(ebb_sched *sched, ebb_device_stream stream, uint64_t key,
+                       ebb_block *const *blocks, size_t count, bool write, ebb_hold **hold) {
+    ebb_range ranges[] = {whole(count > 0 ? blocks[0] : NULL), whole(count > 1 ? blocks[1] : NULL)};
+    return ebb_sched_hold(sched, stream, key, ranges, count, write, hold);
 }
 
 static ebb_status sum_squares(void *context, void *owner, ebb_device_stream stream) {
@@ -115,7 +129,7 @@ rig *rig_create(rig_options options) {
     host = (host_side){0};
     self->device = open_standin(options.standin);
     self->limit_bytes = SIZE_MAX;
-    self->policy = (ebb_tier_policy){options.mode, EBB_PLANNED, EBB_PLANNED, 4 * EBB_KIB};
+    self->policy = (ebb_policy){options.mode, EBB_PLANNED, EBB_PLANNED, 4 * EBB_KIB};
     /* The first is the default stream, as in most programs. */
     assert_ok(CALL(self->device, stream_create, &self->allocators[1].stream));
     for (size_t i = 0; i < 2; i++) {
@@ -128,9 +142,9 @@ rig *rig_create(rig_options options) {
 }
 
 bool rig_open(rig *self, rig_options options) {
-    ebb_tier_options opening = {
-        .device = self->device,
-        .callbacks = {self, obtain, arrive, give_back, disown, usage, reserve, update, sum_squares},
+    ebb_device_options opening = {
+        .driver = self->device,
+        .callbacks = {self, obtain, arrive, give_back, disown, usage, reserve, sum_squares},
         .device_bytes = options.device_bytes ? options.device_bytes : AMPLE_BYTES,
         .margin_bytes = options.margin_bytes,
         .page_bytes = options.page_bytes,
@@ -145,13 +159,14 @@ bool rig_open(rig *self, rig_options options) {
     } else if (access(IN_MEMORY, W_OK) == 0) {
         opening.disk.folders = &IN_MEMORY;
     }
-    return rig_check(self, ebb_tier_open(&opening, &self->runtime)) &&
-           DO(self, set_policy, self->policy);
+    (void)rig_check(self, ebb_device_open(&opening, &self->memory));
+    self->sched = ebb_device_sched(self->memory);
+    return SCHEDULE(self, set_policy, self->policy);
 }
 
 size_t rig_stop(rig *self) {
-    ebb_tier_destroy(self->runtime);
-    self->runtime = NULL;
+    ebb_device_destroy(self->memory);
+    self->memory = NULL;
     for (ebb_link *link = self->tensors.first; link; link = link->next) {
         tensor *subject = EBB_ITEM(link, tensor, link);
         assert_false(subject->adopted);
@@ -197,10 +212,10 @@ bool rig_synchronize(rig *self) {
            rig_check(self, CALL(self->device, stream_synchronize, self->stream));
 }
 
-ebb_tier_report rig_report(rig *self) {
-    ebb_tier_report report = {0};
-    if (self->runtime) {
-        ebb_tier_describe(self->runtime, &report);
+ebb_report rig_report(rig *self) {
+    ebb_report report = {0};
+    if (self->memory) {
+        ebb_sched_report(self->sched, &report);
     }
     return report;
 }
@@ -222,7 +237,7 @@ tensor *rig_tensor(rig *self, size_t count, ebb_dtype dtype, uint64_t seed) {
 
 bool rig_adopt(rig *self, tensor *subject, ebb_role role, uint64_t key) {
     if (!subject->adopted) {
-        ebb_tier_storage storage = {subject, subject->view.address, tensor_bytes(subject), false};
+        ebb_device_storage storage = {subject, subject->view.address, tensor_bytes(subject), false};
         subject->adopted =
             DO(self, adopt, self->stream, storage, (ebb_identity){role, key}, &subject->block);
     }
@@ -230,11 +245,11 @@ bool rig_adopt(rig *self, tensor *subject, ebb_role role, uint64_t key) {
 }
 
 void rig_let_go(rig *self, tensor *subject) {
-    ebb_tier_block *block = subject->block;
+    ebb_block *block = subject->block;
     subject->kept = false;
     subject->block = NULL;
     if (subject->adopted) {
-        ebb_tier_drop(self->runtime, block);
+        ebb_sched_notify(self->sched, EBB_DROP_BLOCK, block);
     } else {
         free_memory(self, subject);
     }
@@ -247,7 +262,7 @@ void rig_mix(rig *self, tensor *out, const tensor *a, const tensor *b, bool accu
     }
 }
 
-uint32_t rig_read_checksum(rig *self, ebb_tier_block *block, size_t size_bytes) {
+uint32_t rig_read_checksum(rig *self, ebb_block *block, size_t size_bytes) {
     char part[SEGMENT_BYTES * 5 / 2];
     uint32_t checksum = 0;
     for (size_t at = 0; at < size_bytes; at += sizeof part) {

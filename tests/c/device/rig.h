@@ -1,7 +1,7 @@
-/* Plays the framework: tensors on the stand-in, their allocators, and the runtime's callbacks.
+/* Plays the framework: tensors on the stand-in, their allocators, and the memory's callbacks.
  * It keeps the first failure, and from then on its functions do nothing. */
-#ifndef EBB_TEST_TIER_RIG_H
-#define EBB_TEST_TIER_RIG_H
+#ifndef EBB_TEST_DEVICE_RIG_H
+#define EBB_TEST_DEVICE_RIG_H
 
 #include "allocator.h"
 #include "base/error.h"
@@ -24,7 +24,7 @@
 typedef struct tensor {
     ebb_link link;
     view view; /* with no address unless it is usable */
-    ebb_tier_block *block;
+    ebb_block *block;
     bool adopted; /* until it is disowned */
     bool kept;    /* by the workload */
     double squares;
@@ -38,15 +38,16 @@ typedef struct rig_options {
     size_t page_bytes;
     size_t pinned_bytes;
     size_t arena_bytes; /* for the first stream; 0 is plenty */
-    ebb_runtime *host;
+    ebb_ram *host;
     ebb_state_mode mode;
     bool real_disk; /* otherwise swap space is in memory, so that a thousand runs are quick */
 } rig_options;
 
 typedef struct rig {
     ebb_driver *device;
-    ebb_tier_runtime *runtime;
-    ebb_tier_policy policy;
+    ebb_device *memory;
+    ebb_sched *sched;
+    ebb_policy policy;
     ebb_error error;
     ebb_device_stream stream; /* the current one, of the allocators' two */
     allocator allocators[2];
@@ -63,12 +64,24 @@ typedef struct rig {
     void *context;
 } rig;
 
-/* Calls the runtime, a second time if the rig is patient, and says whether all is still well. */
-#define DO(self, function, ...)                                               \
-    (rig_is_well(self) &&                                                     \
-     (rig_check((self), ebb_tier_##function((self)->runtime, __VA_ARGS__)) || \
-      (rig_forgives(self) &&                                                  \
-       rig_check((self), ebb_tier_##function((self)->runtime, __VA_ARGS__)))))
+/* Makes a call, a second time if the rig is patient, and says whether all is still well. */
+#define ATTEMPT(self, call) \
+    (rig_is_well(self) &&   \
+     (rig_check((self), call) || (rig_forgives(self) && rig_check((self), call))))
+#define DO(self, function, ...) ATTEMPT(self, ebb_device_##function((self)->memory, __VA_ARGS__))
+#define SCHEDULE(self, function, ...) \
+    ATTEMPT(self, ebb_sched_##function((self)->sched, __VA_ARGS__))
+
+static inline ebb_range whole(const ebb_block *block) {
+    return (ebb_range){block, 0, SIZE_MAX};
+}
+
+/* At most two. */
+ebb_status hold_blocks(ebb_sched *sched, ebb_device_stream stream, uint64_t key,
+                       ebb_block *const *blocks, size_t count, bool write, ebb_hold **hold);
+
+/* With the rig's own kernel for the device. */
+ebb_status announce(rig *self, ebb_adamw_task task, ebb_job **job);
 
 static inline bool rig_is_well(const rig *self) {
     return self->error.status == EBB_OK;
@@ -87,11 +100,11 @@ static inline bool rig_forgives(rig *self) {
     return rig_is_well(self);
 }
 
-/* The first sets up the device, and the second opens the runtime on it. */
+/* The first sets up the device, and the second opens the memory on it. */
 rig *rig_create(rig_options options);
 bool rig_open(rig *self, rig_options options);
 
-/* Destroys the runtime, and returns the bytes of device memory that it never gave back. */
+/* Destroys the memory, and returns the bytes of device memory that it never gave back. */
 size_t rig_stop(rig *self);
 void rig_destroy(rig *self);
 
@@ -100,7 +113,7 @@ rig *rig_start(rig_options options);
 void rig_finish(rig *self);
 
 bool rig_synchronize(rig *self);
-ebb_tier_report rig_report(rig *self);
+ebb_report rig_report(rig *self);
 
 /* Its bytes are poison, or with a `seed` random. Never NULL. */
 tensor *rig_tensor(rig *self, size_t count, ebb_dtype dtype, uint64_t seed);
@@ -111,8 +124,8 @@ void rig_let_go(rig *self, tensor *subject);
 
 void rig_mix(rig *self, tensor *out, const tensor *a, const tensor *b, bool accumulate);
 
-/* The checksum of all its bytes, through ebb_tier_read(). */
-uint32_t rig_read_checksum(rig *self, ebb_tier_block *block, size_t size_bytes);
+/* The checksum of all its bytes, through ebb_device_read(). */
+uint32_t rig_read_checksum(rig *self, ebb_block *block, size_t size_bytes);
 
 static inline size_t tensor_bytes(const tensor *subject) {
     return subject->view.count * ebb_dtype_bytes(subject->view.dtype);

@@ -28,21 +28,22 @@ void training_start(training *self, rig *device, recipe chosen) {
 
 static void run_update(training *self, parameter *trained) {
     rig *device = self->rig;
-    if (trained->update && DO(device, run_update, device->stream, trained->update)) {
-        ebb_tier_drop_update(device->runtime, trained->update);
+    if (trained->update && SCHEDULE(device, run, device->stream, trained->update)) {
+        ebb_sched_notify(device->sched, EBB_DROP_JOB, trained->update);
         trained->update = NULL;
     }
 }
 
 static void point(rig *device, uint64_t key) {
-    ebb_tier_hold *none = NULL;
-    (void)DO(device, acquire, device->stream, key, NULL, 0, false, &none);
+    ebb_hold *none = NULL;
+    (void)ATTEMPT(device, hold_blocks(device->sched, device->stream, key, NULL, 0, false, &none));
 }
 
-static void save(training *self, tensor *subject, size_t layer, ebb_tier_saved **saved) {
+static void save(training *self, tensor *subject, size_t layer, ebb_saved **saved) {
     rig *device = self->rig;
     (void)(rig_adopt(device, subject, EBB_ROLE_ACTIVATION, 0) &&
-           DO(device, save, device->stream, subject->block, self->recipe.offloads, layer, saved));
+           SCHEDULE(device, save, device->stream, whole(subject->block), self->recipe.offloads,
+                    layer, saved));
 }
 
 static void forward_layer(training *self, size_t layer, bool saves) {
@@ -51,11 +52,12 @@ static void forward_layer(training *self, size_t layer, bool saves) {
     parameter *bias = weight + 1;
     struct kept *kept = &self->kept[layer];
     /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): every layer has its parameters */
-    ebb_tier_block *blocks[] = {weight->value->block, bias->value->block};
-    ebb_tier_hold *hold = NULL;
+    ebb_block *blocks[] = {weight->value->block, bias->value->block};
+    ebb_hold *hold = NULL;
     run_update(self, weight);
     run_update(self, bias);
-    (void)DO(device, acquire, device->stream, layer, blocks, 2, false, &hold);
+    (void)ATTEMPT(device,
+                  hold_blocks(device->sched, device->stream, layer, blocks, 2, false, &hold));
     kept->input = self->flow;
     kept->hidden = rig_tensor(device, self->recipe.tokens * 3 / 2, EBB_F32, 0);
     if (saves) {
@@ -69,12 +71,12 @@ static void forward_layer(training *self, size_t layer, bool saves) {
     rig_mix(device, self->flow, kept->hidden, bias->value, false);
     rig_let_go(device, kept->input);
     rig_let_go(device, kept->hidden);
-    ebb_tier_release(device->runtime, hold);
+    ebb_sched_notify(device->sched, EBB_END_HOLD, hold);
 }
 
 static void forward(training *self, uint64_t seed, bool saves) {
     rig *device = self->rig;
-    (void)DO(device, begin, device->stream, saves ? EBB_FORWARD : EBB_EVALUATING);
+    (void)SCHEDULE(device, begin, device->stream, saves ? EBB_FORWARD : EBB_EVALUATING, false);
     self->flow = rig_tensor(device, self->recipe.tokens, EBB_F32, seed);
     for (size_t layer = 0; layer < self->recipe.layers; layer++) {
         forward_layer(self, layer, saves);
@@ -86,7 +88,7 @@ static void forward(training *self, uint64_t seed, bool saves) {
         launch_checksum(device->stream, self->flow->view, &self->outcome.losses[self->step]);
     }
     rig_let_go(device, logits);
-    (void)DO(device, begin, device->stream, saves ? EBB_AWAITING_BACKWARD : EBB_IDLE);
+    (void)SCHEDULE(device, begin, device->stream, saves ? EBB_AWAITING_BACKWARD : EBB_IDLE, false);
 }
 
 void training_evaluate(training *self) {
@@ -101,11 +103,11 @@ static void add_gradient(training *self, size_t index, const tensor *input) {
         return;
     }
     if (trained->gradient) {
-        ebb_tier_hold *hold = NULL;
-        (void)DO(device, acquire, device->stream, GRADIENT_KEY + index, &trained->gradient->block,
-                 1, true, &hold);
+        ebb_hold *hold = NULL;
+        (void)ATTEMPT(device, hold_blocks(device->sched, device->stream, GRADIENT_KEY + index,
+                                          &trained->gradient->block, 1, true, &hold));
         rig_mix(device, trained->gradient, self->flow, input, true);
-        ebb_tier_release(device->runtime, hold);
+        ebb_sched_notify(device->sched, EBB_END_HOLD, hold);
         return;
     }
     view shape = trained->value->view;
@@ -118,9 +120,9 @@ static void add_gradient(training *self, size_t index, const tensor *input) {
 static void backward_layer(training *self, size_t layer) {
     rig *device = self->rig;
     struct kept *kept = &self->kept[layer];
-    ebb_tier_hold *holds[3] = {0};
+    ebb_hold *holds[3] = {0};
     for (size_t i = 0; i < 3; i++) {
-        (void)DO(device, restore, device->stream, kept->saved[i], &holds[i]);
+        (void)SCHEDULE(device, restore, device->stream, kept->saved[i], &holds[i]);
     }
     add_gradient(self, 2 * layer + 1, kept->hidden);
     add_gradient(self, 2 * layer, kept->input);
@@ -129,8 +131,8 @@ static void backward_layer(training *self, size_t layer) {
     rig_let_go(device, self->flow);
     self->flow = earlier;
     for (size_t i = 0; i < 3; i++) {
-        ebb_tier_release(device->runtime, holds[i]);
-        ebb_tier_forget(device->runtime, kept->saved[i]);
+        ebb_sched_notify(device->sched, EBB_END_HOLD, holds[i]);
+        ebb_sched_notify(device->sched, EBB_DROP_SAVED, kept->saved[i]);
         kept->saved[i] = NULL;
     }
 }
@@ -138,12 +140,12 @@ static void backward_layer(training *self, size_t layer) {
 static void *backward(void *argument) {
     training *self = argument;
     rig *device = self->rig;
-    (void)DO(device, begin, device->stream, EBB_BACKWARD);
+    (void)SCHEDULE(device, begin, device->stream, EBB_BACKWARD, false);
     for (size_t layer = self->recipe.layers; layer-- > 0;) {
         backward_layer(self, layer);
     }
     rig_let_go(device, self->flow);
-    (void)DO(device, begin, device->stream, EBB_IDLE);
+    (void)SCHEDULE(device, begin, device->stream, EBB_IDLE, false);
     return NULL;
 }
 
@@ -164,7 +166,7 @@ static double clipping_scale(training *self) {
     return squares > 1 ? 1 / sqrt(squares) : 1;
 }
 
-static bool has_array(const training *self, size_t index, ebb_update_array array) {
+static bool has_array(const training *self, size_t index, ebb_adamw_array array) {
     bool is_amsgrad = index == 0;
     bool has_master = self->parameters[index].value->view.dtype != EBB_F32;
     return array == EBB_ARRAY_MAX_EXP_AVG_SQ ? is_amsgrad : array != EBB_ARRAY_MASTER || has_master;
@@ -174,26 +176,27 @@ static void announce_update(training *self, size_t index, double scale) {
     rig *device = self->rig;
     parameter *trained = &self->parameters[index];
     view shape = trained->value->view;
-    ebb_tier_task task = {
+    ebb_adamw_task task = {
         .key = index,
         .options = {sizeof task.options, 0.01, 0.9, 0.99, 1e-8, 0.1, scale, self->step + 1, 0},
         .dtype = shape.dtype,
         .gradient_dtype = shape.dtype,
         .count = shape.count,
-        .arrays = {trained->value->block, trained->gradient->block}};
-    for (ebb_update_array array = EBB_ARRAY_EXP_AVG; array < EBB_ARRAY_COUNT; array++) {
+        .arrays = {{trained->value->block}, {trained->gradient->block}}};
+    for (ebb_adamw_array array = EBB_ARRAY_EXP_AVG; array < EBB_ARRAY_COUNT; array++) {
         if (!trained->state[array] && has_array(self, index, array)) {
-            (void)DO(device, make_state, shape.count, array, &trained->state[array]);
+            (void)DO(device, make_state, 4 * shape.count, array != EBB_ARRAY_MASTER,
+                     &trained->state[array]);
         }
-        task.arrays[array] = trained->state[array];
+        task.arrays[array].storage = trained->state[array];
     }
-    (void)DO(device, expect_update, &task, &trained->update);
+    (void)ATTEMPT(device, announce(device, task, &trained->update));
     rig_let_go(device, trained->gradient);
     trained->gradient = NULL;
 }
 
 static void run_updates(training *self, ebb_activity activity) {
-    (void)DO(self->rig, begin, self->rig->stream, activity);
+    (void)SCHEDULE(self->rig, begin, self->rig->stream, activity, false);
     for (size_t i = 0; i < parameter_count(self); i++) {
         run_update(self, &self->parameters[i]);
     }
@@ -219,21 +222,21 @@ void training_step(training *self) {
     if (!self->recipe.overlaps) {
         run_updates(self, EBB_UPDATING);
     }
-    (void)DO(self->rig, end_step, self->rig->stream);
+    (void)SCHEDULE(self->rig, end_step, self->rig->stream);
     self->step++;
 }
 
 void training_finish(training *self) {
     rig *device = self->rig;
     run_updates(self, EBB_EVALUATING);
-    (void)DO(device, begin, device->stream, EBB_IDLE);
+    (void)SCHEDULE(device, begin, device->stream, EBB_IDLE, false);
     for (size_t i = 0; i < parameter_count(self); i++) {
         const parameter *trained = &self->parameters[i];
         uint32_t *checksums = self->outcome.checksums[i];
         checksums[0] =
             /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): every parameter has a value */
             rig_read_checksum(device, trained->value->block, tensor_bytes(trained->value));
-        for (ebb_update_array array = EBB_ARRAY_EXP_AVG; array < EBB_ARRAY_COUNT; array++) {
+        for (ebb_adamw_array array = EBB_ARRAY_EXP_AVG; array < EBB_ARRAY_COUNT; array++) {
             size_t size_bytes = trained->state[array] ? trained->value->view.count * 4 : 0;
             checksums[array] = rig_read_checksum(device, trained->state[array], size_bytes);
         }

@@ -25,8 +25,8 @@ typedef struct recipe {
 typedef struct parameter {
     tensor *value;
     tensor *gradient;
-    ebb_tier_block *state[EBB_ARRAY_COUNT];
-    ebb_tier_update *update;
+    ebb_block *state[EBB_ARRAY_COUNT];
+    ebb_job *update;
 } parameter;
 
 /* What must be the same bits under every budget. */
@@ -44,7 +44,7 @@ typedef struct training {
     struct kept {
         tensor *input;
         tensor *hidden;
-        ebb_tier_saved *saved[3]; /* those two, and the weight */
+        ebb_saved *saved[3]; /* those two, and the weight */
     } kept[MOST_LAYERS];
     tensor *flow; /* what goes from one layer to the next, in either direction */
     outcome outcome;

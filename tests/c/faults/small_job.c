@@ -24,7 +24,7 @@ uint32_t small_job_digest(uint64_t steps) {
     while (ample.steps < steps) {
         assert_ok(job_step(&ample));
     }
-    assert_ok(ebb_runtime_close(ample.runtime));
+    assert_ok(ebb_ram_close(ample.ram));
     uint32_t digest = job_digest(&ample);
     job_destroy(&ample);
     return digest;

@@ -79,20 +79,20 @@ static void train_confined(const confinement *rules) {
     confine(rules);
     assert_ok(job_open(&self));
     ebb_queue_info disk = {.struct_size = sizeof disk};
-    assert_ok(ebb_queue_describe(self.runtime->store.queue, &disk));
+    assert_ok(ebb_queue_describe(self.ram->store.queue, &disk));
     assert_false(rules->loses_uring && disk.engine == EBB_ENGINE_URING);
     assert_false(rules->loses_direct && disk.direct);
-    assert_false(rules->hides_page_tables && self.runtime->store.process.pagemap >= 0);
+    assert_false(rules->hides_page_tables && self.ram->store.process.pagemap >= 0);
     while (self.steps < STEPS) {
         assert_ok(job_step(&self));
     }
     ebb_report report;
-    ebb_runtime_report(self.runtime, &report);
+    ebb_sched_report(&self.ram->sched, &report);
     assert_in_range(report.peak_bytes, 1, report.budget_bytes);
     for (int role = 0; role < EBB_ROLE_COUNT; role++) {
         assert_true(report.roles[role].read_bytes > 0);
     }
-    assert_ok(ebb_runtime_close(self.runtime));
+    assert_ok(ebb_ram_close(self.ram));
     assert_int_equal(job_digest(&self), right_digest);
     job_destroy(&self);
 }

@@ -25,17 +25,17 @@ typedef enum gauge {
 static atomic_bool loading;
 static atomic_long spoiled_batches;
 
-static void *load_batches(void *runtime) {
+static void *load_batches(void *ram) {
     for (uint64_t seed = 1; loading;) {
         size_t size_bytes = EBB_SMALLEST_BLOCK_BYTES + random_below(&seed, 8 * EBB_KIB);
-        void *batch = ebb_runtime_allocate(runtime, size_bytes);
+        void *batch = ebb_ram_allocate(ram, size_bytes);
         ebb_report report;
         if (batch) {
             fill_pattern(batch, size_bytes, seed);
             ebb_os_thread_nap();
-            ebb_runtime_report(runtime, &report);
+            ebb_sched_report(ebb_ram_sched(ram), &report);
             spoiled_batches += !has_pattern(batch, size_bytes, seed);
-            (void)ebb_runtime_free(runtime, batch);
+            (void)ebb_ram_free(ram, batch);
         }
     }
     return NULL;
@@ -46,14 +46,14 @@ static void count_line(char *line, void *count) {
     ++*(size_t *)count;
 }
 
-static void raise_peaks(ebb_runtime *runtime, size_t *peaks) {
+static void raise_peaks(ebb_ram *ram, size_t *peaks) {
     size_t now[GAUGE_COUNT] = {
         [HEAP_BYTES] = mallinfo2().uordblks, [DESCRIPTORS] = open_descriptor_count()};
-    ebb_lock(runtime);
+    ebb_sched_lock(&ram->sched);
     ebb_os_text_each_line("/proc/self/maps", count_line, &now[MAPPINGS]);
-    now[SWAP_BYTES] = runtime->store.space.reserved_bytes;
-    now[SWAP_FILE_BYTES] = runtime->store.space.end_offset;
-    (void)ebb_unlock(runtime, EBB_OK);
+    now[SWAP_BYTES] = ram->store.space.reserved_bytes;
+    now[SWAP_FILE_BYTES] = ram->store.space.end_offset;
+    (void)ebb_sched_unlock(&ram->sched, EBB_OK);
     for (gauge i = 0; i < GAUGE_COUNT; i++) {
         peaks[i] = ebb_max(peaks[i], now[i]);
     }
@@ -68,14 +68,14 @@ static void nothing_grows(void **state) {
     assert_ok(job_open(&self));
     pthread_t loader;
     loading = true;
-    assert_int_equal(ebb_os_thread_start(&loader, "loader", load_batches, self.runtime), 0);
+    assert_int_equal(ebb_os_thread_start(&loader, "loader", load_batches, self.ram), 0);
 
     size_t early[GAUGE_COUNT] = {0};
     size_t late[GAUGE_COUNT] = {0};
     while (self.steps < STEPS) {
         assert_ok(job_step(&self));
         if (self.steps % 4 == 0) {
-            raise_peaks(self.runtime, self.steps <= SETTLED_STEPS ? early : late);
+            raise_peaks(self.ram, self.steps <= SETTLED_STEPS ? early : late);
         }
     }
     loading = false;
@@ -92,7 +92,7 @@ static void nothing_grows(void **state) {
     }
     assert_true(early[SWAP_BYTES] > 0);
     assert_int_equal(spoiled_batches, 0);
-    assert_ok(ebb_runtime_close(self.runtime));
+    assert_ok(ebb_ram_close(self.ram));
     assert_int_equal(job_digest(&self), right_digest);
     job_destroy(&self);
 }

@@ -81,7 +81,7 @@ static ebb_status train(job *self) {
     EBB_TRY(job_step(self));
     EBB_TRY(job_save(self, checkpoint));
     EBB_TRY(job_load(self, checkpoint));
-    require(self->runtime->session.guide.exists || inject_has_struck(), "no plan");
+    require(self->ram->sched.progress.exists || inject_has_struck(), "no plan");
     return job_step(self);
 }
 
@@ -96,7 +96,7 @@ static void train_to_the_end(job *self) {
 
 /* A close cannot be repeated. What it could not read is marked, and the rest is right. */
 static void close_and_check(job *self) {
-    ebb_status status = ebb_runtime_close(self->runtime);
+    ebb_status status = ebb_ram_close(self->ram);
     if (status != EBB_OK) {
         note_failure();
     }

@@ -17,7 +17,7 @@
 
 typedef ebb_status array_visitor(job *self, size_t index, size_t array, ebb_stream *stream);
 
-static ebb_runtime *measured;
+static ebb_ram *measured;
 
 ebb_status __real_ebb_os_process_usage(const ebb_process *process, ebb_usage *usage);
 ebb_status __wrap_ebb_os_process_usage(const ebb_process *process, ebb_usage *usage) {
@@ -33,7 +33,7 @@ static size_t weight_bytes(const job *self, size_t index) {
 
 /* As the allocator hook does. */
 static void *allocate(job *self, size_t size_bytes) {
-    void *address = ebb_runtime_allocate(self->runtime, size_bytes);
+    void *address = ebb_ram_allocate(self->ram, size_bytes);
     if (!address) {
         assert_int_equal(posix_memalign(&address, EBB_SKEW_BYTES, size_bytes), 0);
     }
@@ -41,25 +41,25 @@ static void *allocate(job *self, size_t size_bytes) {
 }
 
 static void give_back(job *self, void *address) {
-    if (address && !ebb_runtime_free(self->runtime, address)) {
+    if (address && !ebb_ram_free(self->ram, address)) {
         free(address);
     }
 }
 
 static ebb_status begin(job *self, ebb_activity activity) {
-    PERSIST(ebb_runtime_begin(self->runtime, activity, true));
+    PERSIST(ebb_sched_begin(&self->ram->sched, NULL, activity, true));
     return EBB_OK;
 }
 
 static ebb_status hold(job *self, size_t index, size_t array, bool write) {
     ebb_range range = {self->layers[index].state[array], 0, weight_bytes(self, index)};
-    PERSIST(ebb_runtime_hold(self->runtime, index, &range, 1, write, &self->holds[0]));
+    PERSIST(ebb_sched_hold(&self->ram->sched, NULL, index, &range, 1, write, &self->holds[0]));
     return EBB_OK;
 }
 
 static void let_go(job *self) {
     for (size_t i = 0; i < 2; i++) {
-        ebb_runtime_release(self->runtime, self->holds[i]);
+        ebb_sched_notify(&self->ram->sched, EBB_END_HOLD, self->holds[i]);
         self->holds[i] = NULL;
     }
 }
@@ -73,7 +73,7 @@ static void free_activation(job *self, job_layer *layer) {
 
 static void forget_activation(job *self, job_layer *layer) {
     if (layer->saved) {
-        ebb_runtime_forget(self->runtime, layer->saved);
+        ebb_sched_notify(&self->ram->sched, EBB_DROP_SAVED, layer->saved);
     }
     layer->saved = NULL;
     free_activation(self, layer);
@@ -81,7 +81,7 @@ static void forget_activation(job *self, job_layer *layer) {
 
 static void drop_update(job *self, job_layer *layer) {
     if (layer->update) {
-        ebb_runtime_drop_update(self->runtime, layer->update);
+        ebb_sched_notify(&self->ram->sched, EBB_DROP_JOB, layer->update);
     }
     layer->update = NULL;
 }
@@ -113,29 +113,29 @@ static ebb_status build_layer(job *self, size_t index) {
         assert_int_equal(posix_memalign(&made, EBB_SKEW_BYTES, size_bytes), 0);
         state[0] = made;
         fill_weights(state[0], self->weight_counts[index], index);
-        PERSIST(ebb_runtime_make(self->runtime, size_bytes, state[0], &identity, &made));
+        PERSIST(ebb_ram_make(self->ram, size_bytes, state[0], &identity, &made));
         free(state[0]);
         state[0] = made;
     } else {
         state[0] = allocate(self, size_bytes);
         fill_weights(state[0], self->weight_counts[index], index);
-        (void)ebb_runtime_declare(self->runtime, state[0], identity);
+        (void)ebb_ram_declare(self->ram, state[0], identity);
     }
     for (size_t array = 1; array < JOB_STATE_ARRAYS; array++) {
         identity = (ebb_identity){EBB_ROLE_OPTIMIZER, JOB_STATE_ARRAYS * index + array};
-        PERSIST(ebb_runtime_make(self->runtime, size_bytes, NULL, &identity, &made));
+        PERSIST(ebb_ram_make(self->ram, size_bytes, NULL, &identity, &made));
         state[array] = made;
     }
-    PERSIST(ebb_runtime_vacate(self->runtime));
+    PERSIST(ebb_ram_vacate(self->ram));
     return EBB_OK;
 }
 
 ebb_status job_open(job *self) {
-    PERSIST(ebb_runtime_create(&self->runtime));
-    measured = self->runtime;
-    PERSIST(ebb_runtime_open(self->runtime, &self->options));
+    PERSIST(ebb_ram_create(&self->ram));
+    measured = self->ram;
+    PERSIST(ebb_ram_open(self->ram, &self->options));
     if (self->chunk_bytes) {
-        self->runtime->store.chunk_bytes = self->chunk_bytes;
+        self->ram->sched.slice_bytes = self->ram->store.chunk_bytes = self->chunk_bytes;
     }
     for (size_t index = 0; index < self->layer_count; index++) {
         EBB_TRY(build_layer(self, index));
@@ -157,7 +157,7 @@ static ebb_status each_array(job *self, array_visitor *visit, ebb_stream *stream
 static ebb_status discard_array(job *self, size_t index, size_t array, ebb_stream *unused) {
     (void)unused;
     ebb_range range = {self->layers[index].state[array], 0, SIZE_MAX};
-    PERSIST(ebb_runtime_discard(self->runtime, range));
+    PERSIST(ebb_ram_discard(self->ram, range));
     return EBB_OK;
 }
 
@@ -200,7 +200,7 @@ ebb_status job_forward(job *self) {
         layer->owns_activation = true;
         fill_pattern(layer->activation, layer->activation_bytes, self->steps << 8 | index);
         ebb_range range = {layer->activation, 0, layer->activation_bytes};
-        PERSIST(ebb_runtime_save(self->runtime, range, false, index, &layer->saved));
+        PERSIST(ebb_sched_save(&self->ram->sched, NULL, range, false, index, &layer->saved));
         let_go(self);
         if (layer->saved) {
             free_activation(self, layer);
@@ -220,7 +220,7 @@ ebb_status job_backward(job *self) {
         job_layer *layer = &self->layers[index];
         size_t count = self->weight_counts[index];
         if (layer->saved) {
-            PERSIST(ebb_runtime_restore(self->runtime, layer->saved, &self->holds[1]));
+            PERSIST(ebb_sched_restore(&self->ram->sched, NULL, layer->saved, &self->holds[1]));
         }
         EBB_TRY(hold(self, index, 0, false));
         assert_true(
@@ -232,7 +232,7 @@ ebb_status job_backward(job *self) {
         let_go(self);
         forget_activation(self, layer);
         count = is_summed_by_chunk(self, index) ? count : 0;
-        PERSIST(ebb_runtime_gradient_ready(self->runtime, layer->gradient, index, EBB_F32, count));
+        PERSIST(ebb_ram_gradient_ready(self->ram, layer->gradient, index, EBB_F32, count));
     }
     return begin(self, EBB_IDLE);
 }
@@ -241,7 +241,7 @@ static ebb_status add_squares(job *self, double *squares) {
     for (size_t index = 0; index < self->layer_count; index++) {
         ebb_range range = {self->layers[index].gradient, 0, weight_bytes(self, index)};
         double sum = 0;
-        PERSIST(ebb_runtime_sum_squares(self->runtime, range, EBB_F32, &sum));
+        PERSIST(ebb_ram_sum_squares(self->ram, range, EBB_F32, &sum));
         *squares += sum;
     }
     return EBB_OK;
@@ -250,7 +250,7 @@ static ebb_status add_squares(job *self, double *squares) {
 static ebb_status update(job *self, double scale) {
     for (size_t index = 0; index < self->layer_count; index++) {
         job_layer *layer = &self->layers[index];
-        ebb_update_task task = {
+        ebb_adamw_task task = {
             .key = index,
             .options = {sizeof task.options, 0.1, 0.9, 0.99, 1e-8, 0.01, scale, self->steps + 1, 0},
             .count = self->weight_counts[index],
@@ -258,11 +258,11 @@ static ebb_status update(job *self, double scale) {
                        {.storage = layer->gradient},
                        {.storage = layer->state[1]},
                        {.storage = layer->state[2]}}};
-        PERSIST(ebb_runtime_expect_update(self->runtime, &task, &layer->update));
+        PERSIST(ebb_adamw_announce(&self->ram->sched, &task, &layer->update));
     }
     EBB_TRY(begin(self, EBB_UPDATING));
     for (size_t index = 0; index < self->layer_count; index++) {
-        PERSIST(ebb_runtime_run_update(self->runtime, self->layers[index].update));
+        PERSIST(ebb_sched_run(&self->ram->sched, NULL, self->layers[index].update));
         drop_update(self, &self->layers[index]);
     }
     self->steps++;
@@ -270,7 +270,7 @@ static ebb_status update(job *self, double scale) {
 }
 
 static ebb_status end_step(job *self) {
-    PERSIST(ebb_runtime_end_step(self->runtime));
+    PERSIST(ebb_sched_end_step(&self->ram->sched, NULL));
     return EBB_OK;
 }
 
@@ -353,7 +353,7 @@ bool job_is_damaged(const job *self) {
     bool damaged = false;
     for (size_t index = 0; index < self->layer_count; index++) {
         for (size_t array = 0; array < JOB_STATE_ARRAYS; array++) {
-            damaged |= ebb_runtime_is_damaged(self->runtime, self->layers[index].state[array]);
+            damaged |= ebb_ram_is_damaged(self->ram, self->layers[index].state[array]);
         }
     }
     return damaged;
@@ -366,8 +366,8 @@ void job_destroy(job *self) {
             give_back(self, self->layers[index].state[array]);
         }
     }
-    assert_null(self->runtime->store.blocks.first);
-    assert_int_equal(self->runtime->store.pages.held_bytes, 0);
-    assert_int_equal(self->runtime->store.pages.run_count, 0);
-    ebb_runtime_destroy(self->runtime);
+    assert_null(self->ram->store.blocks.first);
+    assert_int_equal(self->ram->store.pages.held_bytes, 0);
+    assert_int_equal(self->ram->store.pages.run_count, 0);
+    ebb_ram_destroy(self->ram);
 }

@@ -1,4 +1,4 @@
-/* A workload shaped like training, which drives the whole runtime with no Python.
+/* A workload shaped like training, which drives RAM and its scheduler with no Python.
  *
  * Each function returns its first failure that `tries_again` did not excuse. A test that links this
  * wraps ebb_os_process_usage: the pool then counts as the whole process, so that a sanitizer's own
@@ -7,6 +7,7 @@
 #define EBB_TEST_JOB_H
 
 #include "memory/ram/internal.h"
+#include "tasks/adamw.h"
 
 enum {
     JOB_MOST_LAYERS = 8,
@@ -20,19 +21,19 @@ typedef struct job_layer {
     size_t activation_bytes;
     bool owns_activation;
     ebb_saved *saved;
-    ebb_update *update;
+    ebb_job *update;
 } job_layer;
 
 typedef struct job {
-    ebb_session_options options;
-    size_t chunk_bytes; /* 0: the runtime's own */
+    ebb_ram_options options;
+    size_t chunk_bytes; /* 0: RAM's own */
     size_t layer_count;
     size_t weight_counts[JOB_MOST_LAYERS];
     size_t activation_bytes;
     uint64_t shape_seed; /* unless 0, each activation has a random size up to the above */
     bool (*tries_again)(ebb_status failure); /* may be NULL */
 
-    ebb_runtime *runtime;
+    ebb_ram *ram;
     job_layer layers[JOB_MOST_LAYERS];
     ebb_hold *holds[2];
     uint64_t steps;
@@ -60,7 +61,7 @@ uint32_t job_digest(const job *self);
 
 bool job_is_damaged(const job *self);
 
-/* Gives everything back to the runtime, which must be closed, and destroys that. */
+/* Gives everything back to RAM, which must be closed, and destroys that. */
 void job_destroy(job *self);
 
 #endif

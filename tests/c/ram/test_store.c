@@ -15,7 +15,7 @@
 #define CHUNK_BYTES (2 * EBB_MIB)
 
 static ebb_store store;
-static ebb_block *block;
+static ebb_ram_block *block;
 static ebb_chunk *chunk;
 static bool disk_is_full;
 static bool kernel_cannot_move;
@@ -55,18 +55,26 @@ static bool is_legal(const ebb_chunk *it) {
 
 /* Holds every chunk against the invariants in block.h, and passes an operation's status on. */
 static ebb_status checked(ebb_status status) {
-    EBB_EACH_BLOCK (each, &store) {
+    EBB_EACH_STORED_BLOCK (each, &store) {
         EBB_EACH_CHUNK (it, each) {
             assert_true(is_legal(it));
             assert_true((it->ticket != 0) ==
                         (it->state == EBB_WRITING || it->state == EBB_FETCHING));
             assert_true(!it->trap.set || ebb_chunk_is_resident(it));
             assert_true(it->copy == EBB_COPY_NONE || it->extent || each->stranded);
-            assert_true(it->copy != EBB_COPY_SUMMED || ebb_block_is_live(each));
+            assert_true(it->copy != EBB_COPY_SUMMED || ebb_is_live(&each->base));
             assert_true(!it->kept_file || (it->mapping == EBB_MAPPED_SHARED && each->stranded));
         }
     }
     return status;
+}
+
+static void make_movable(ebb_role role) {
+    block->base.role = role;
+    block->base.movable = true;
+    EBB_EACH_CHUNK (each, block) {
+        ebb_store_count(&store, each, true);
+    }
 }
 
 static int open_with_a_parameter(void **state) {
@@ -76,8 +84,7 @@ static int open_with_a_parameter(void **state) {
     assert_ok(ebb_store_open(&store, scratch_disk(), CHUNK_BYTES));
     store.pages.limit_bytes = EBB_GIB;
     assert_ok(checked(ebb_store_create(&store, 2 * CHUNK_BYTES + 5000, EBB_BORN_RESIDENT, &block)));
-    block->role = EBB_ROLE_PARAMETER;
-    ebb_store_make_movable(&store, block);
+    make_movable(EBB_ROLE_PARAMETER);
     chunk = &block->chunks[1];
     fill_pattern(chunk->address, CHUNK_BYTES, 1);
     return 0;
@@ -128,8 +135,8 @@ static void damage_disk_copy(void) {
 static void one_chunk_leaves_and_returns_to_its_address(void **state) {
     (void)state;
     evict();
-    assert_int_equal(store.roles[EBB_ROLE_PARAMETER].absent_bytes, CHUNK_BYTES);
-    assert_int_equal(ebb_pages_used_bytes(&store.pages), block->size_bytes - CHUNK_BYTES);
+    assert_int_equal(store.roles[EBB_ROLE_PARAMETER].bytes[EBB_ON_DISK], CHUNK_BYTES);
+    assert_int_equal(ebb_pages_used_bytes(&store.pages), block->base.size_bytes - CHUNK_BYTES);
     assert_int_equal(ebb_store_stray_pages(&store, chunk).own_bytes, 0);
     assert_ok(fetch());
     assert_true(has_pattern(chunk->address, CHUNK_BYTES, 1));
@@ -142,10 +149,9 @@ static void padding_to_a_huge_page_is_not_transferred(void **state) {
     assert_int_equal(ebb_store_padded_bytes(&store, 3 * EBB_MIB), 3 * EBB_MIB);
     ebb_store_destroy(&store, block);
     assert_ok(checked(ebb_store_create(&store, size_bytes, EBB_BORN_RESIDENT, &block)));
-    assert_int_equal(block->size_bytes, 12 * EBB_MIB);
-    block->role = EBB_ROLE_GRADIENT;
-    ebb_store_make_movable(&store, block);
-    chunk = &block->chunks[block->chunk_count - 1];
+    assert_int_equal(block->base.size_bytes, 12 * EBB_MIB);
+    make_movable(EBB_ROLE_GRADIENT);
+    chunk = &block->chunks[block->base.piece_count - 1];
     fill_pattern(chunk->address, EBB_MIB, 1);
     evict();
     assert_ok(fetch());
@@ -182,7 +188,7 @@ static void an_activation_that_changed_under_a_hold_stays(void **state) {
     (void)state;
     ebb_store_destroy(&store, block);
     assert_ok(checked(ebb_store_create(&store, CHUNK_BYTES, EBB_BORN_RESIDENT, &block)));
-    block->role = EBB_ROLE_ACTIVATION;
+    block->base.role = EBB_ROLE_ACTIVATION;
     chunk = block->chunks;
     for (int change = 0; change < 2; change++) {
         assert_ok(checked(ebb_store_start_write(&store, chunk)));
@@ -410,7 +416,7 @@ static void a_child_keeps_what_it_saw_until_it_ends(void **state) {
     assert_ok(fetch());
     fill_pattern(chunk->address, CHUNK_BYTES, 5);
     evict();
-    assert_int_equal(store.space.reserved_bytes, 2 * block->size_bytes);
+    assert_int_equal(store.space.reserved_bytes, 2 * block->base.size_bytes);
     int outcome = -1;
     assert_int_equal(write(go[1], "", 1), 1);
     assert_int_equal(waitpid(child, &outcome, 0), child);

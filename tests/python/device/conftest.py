@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from ebbtide._device import tier
+from ebbtide._device import memory
 
 ROOT = Path(__file__).parents[3]
 IS_ON_RIG = "RIG_OPERATORS" in os.environ
@@ -20,10 +20,10 @@ collect_ignore_glob = [] if IS_ON_RIG else ["test_*.py"]
 
 @pytest.fixture(autouse=True)
 def _small_and_tidy(monkeypatch):
-    """Scales the models and the runtime's sizes down. A test fails if it leaves memory pinned."""
+    """Scales the models and the scheduler's sizes down. A test fails if it leaves memory pinned."""
     rig, training = map(importlib.import_module, ("rig", "gpu_training"))
-    monkeypatch.setattr(tier, "SMALLEST_BYTES", 4 << 10)
-    monkeypatch.setattr(tier, "SEGMENT_BYTES", 32 << 10)
+    monkeypatch.setattr(memory, "SMALLEST_BYTES", 4 << 10)
+    monkeypatch.setattr(memory, "SEGMENT_BYTES", 32 << 10)
     monkeypatch.setattr(training, "scale", training.TINY)
     torch.set_num_threads(1)
     before = rig.counters()["pinned_bytes"], torch.cuda.memory_allocated()

@@ -10,7 +10,7 @@ import os
 import ebbtide
 import pytest
 import random_models
-from ebbtide._device import tier
+from ebbtide._device import memory
 from gpu_training import open_session
 from random_loops import Loop
 from test_differential import SEEDS
@@ -39,7 +39,7 @@ def test_a_session_changes_no_bit(seed, disk_folder, monkeypatch):
         return nn.RNN(random_models.WIDTH, random_models.WIDTH, batch_first=True)
 
     monkeypatch.setitem(random_models.BODIES, "recurrent", recurrent)
-    monkeypatch.setattr(tier, "SEGMENT_BYTES", 0)
+    monkeypatch.setattr(memory, "SEGMENT_BYTES", 0)
     wanted = Loop(seed, disk_folder, device="cuda").run()
     got, report = run_in_little_room(seed, disk_folder)
     for (event, seen), (_, seen_with_no_session) in zip(got, wanted, strict=True):

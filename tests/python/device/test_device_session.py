@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import time
 from unittest import mock
 
 import ebbtide
@@ -12,7 +13,7 @@ import rig
 import torch
 from budgets import held_bytes
 from ebbtide import Policy, _native
-from ebbtide._device import arithmetic, blocks, cuda, tier
+from ebbtide._device import arithmetic, blocks, cuda, memory
 from gpu_cases import push_out_the_weights, state_of, trained
 from gpu_training import (
     assert_same,
@@ -134,6 +135,31 @@ def test_an_update_that_is_cut_short_is_made_once(monkeypatch, in_session, troub
     assert_same(train(device_memory=device_memory, run_update=run_update), wanted)
 
 
+@pytest.mark.usefixtures("_sigint_raises")
+def test_ctrl_c_ends_a_long_call_and_the_update_goes_on_from_there(monkeypatch):
+    slices, real = [], arithmetic.update
+
+    def slow(*arguments):
+        real(*arguments)
+        slices.append(None)
+        if len(slices) == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.11)  # a call asks ten times a second
+
+    with open_session(4 << 20) as session:
+        model = nn.ParameterList([torch.zeros(100_000)])
+        optimizer = ebbtide.AdamW(model.parameters(), lr=0.5)
+        session.attach(model, optimizer)
+        model[0].grad = torch.ones_like(model[0])
+        monkeypatch.setattr(arithmetic, "update", slow)
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.step()
+        assert len(slices) == 2
+        optimizer.step()
+        assert len(slices) > 3
+        torch.testing.assert_close(model[0].cpu(), torch.full((100_000,), -0.5))
+
+
 def test_what_does_not_fit_at_close_stays_usable():
     with trained() as (session, model, optimizer):
         wanted = state_of(model, optimizer)
@@ -170,18 +196,18 @@ def test_a_weight_whose_storage_is_resized_stops_being_paged():
 
 
 def test_another_thread_cannot_take_what_backward_is_unpacking(monkeypatch):
-    end_later = blocks.Runtime.end_later
+    end_later = blocks.Scheduler.end_later
 
-    def with_another_threads_turn(runtime, loan):
-        end_later(runtime, loan)
-        runtime.settle()
-        runtime.call(_native.tier_make_room, 1 << 40)
+    def with_another_threads_turn(scheduler, loan):
+        end_later(scheduler, loan)
+        scheduler.settle()
+        scheduler.call(_native.device_make_room, 1 << 40)
 
-    monkeypatch.setattr(blocks.Runtime, "end_later", with_another_threads_turn)
+    monkeypatch.setattr(blocks.Scheduler, "end_later", with_another_threads_turn)
     assert_same_as_plain(steps=1)
 
 
-def test_a_forked_child_leaves_the_runtime_alone():
+def test_a_forked_child_leaves_the_device_alone():
     with trained() as (_, model, optimizer):
         if (child := os.fork()) == 0:
             try:
@@ -203,10 +229,8 @@ def test_the_budget_is_a_share_of_the_device_and_no_more():
             open_session("1001MiB")
 
 
-def test_what_cannot_work_is_refused(tmp_path):
-    with trained() as (session, model, _):
-        with pytest.raises(ebbtide.Error, match="only training on the CPU"):
-            session.save_trace(tmp_path / "trace")
+def test_what_cannot_work_is_refused():
+    with trained() as (_, model, _):
         batch = gpu_training.tokens()
         with rig.settings(CAPTURING=1), pytest.raises(ebbtide.Error, match="CUDA graph"):
             model(batch)
@@ -243,8 +267,8 @@ def test_with_no_driver_asking_for_a_device_says_so(monkeypatch):
 
 
 def test_the_sizes_that_users_get(monkeypatch):
-    monkeypatch.setattr(tier, "SMALLEST_BYTES", 512 << 10)
-    monkeypatch.setattr(tier, "SEGMENT_BYTES", 0)
+    monkeypatch.setattr(memory, "SMALLEST_BYTES", 512 << 10)
+    monkeypatch.setattr(memory, "SEGMENT_BYTES", 0)
     monkeypatch.setattr(gpu_training, "scale", gpu_training.Scale(256, 4, 2, 64))
     report = assert_same_as_plain(share=0.45, steps=2)
     assert report.optimizer_state.to_device_bytes > 0

@@ -4,7 +4,7 @@ import ebbtide
 import pytest
 import torch
 from checkpoint_helpers import is_same
-from ebbtide._device.tier import DeviceMemory
+from ebbtide._device.memory import DeviceMemory
 from fault_helpers import EVERYTHING
 from gpu_training import open_session
 from test_stock_code import AROUND, LAYERS, WIDTH, Layer, differentiate, plainly
@@ -20,9 +20,9 @@ PROGRAMS = {name: (compute, differentiate) for name, compute in LAYERS.items()} 
 @pytest.fixture(autouse=True)
 def _emptying(monkeypatch):
     def then_emptying(stock):
-        def call(tier, *arguments, **options):
-            stock(tier, *arguments, **options)
-            tier.expect_unmovable(BUDGET_BYTES)
+        def call(memory, *arguments, **options):
+            stock(memory, *arguments, **options)
+            memory.expect_unmovable(BUDGET_BYTES)
 
         return call
 

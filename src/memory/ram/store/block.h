@@ -1,16 +1,13 @@
 /* A block is the memory of one tensor storage, and its address never changes. A chunk is the part
- * of it that moves as a whole. A chunk's copy is its bytes in an extent of swap space. */
+ * of it that moves as a whole. A chunk's copy is its bytes in an extent of swap space. A live
+ * block stays reachable at its address wherever its chunks are. */
 #ifndef EBB_STORE_BLOCK_H
 #define EBB_STORE_BLOCK_H
 
-#include "base/list.h"
 #include "ebbtide/dtype.h"
 #include "os/trap.h"
-#include "plan/trace.h"
+#include "sched/piece.h"
 #include "swap/space.h"
-
-/* The role of memory that only its owner knows the purpose of. It never moves. */
-#define EBB_ROLE_UNKNOWN EBB_ROLE_COUNT
 
 /*   BLANK --> RESIDENT <--> WRITING        The transitions are in moves.c.
  *              ^    |
@@ -43,7 +40,7 @@ typedef enum ebb_mapping {
     EBB_MAPPED_SHARED     /* the copy itself: born on disk, or stranded */
 } ebb_mapping;
 
-typedef struct ebb_block ebb_block;
+typedef struct ebb_ram_block ebb_ram_block;
 typedef struct ebb_kept_file ebb_kept_file;
 
 /* The legal combinations:
@@ -66,9 +63,9 @@ typedef struct ebb_kept_file ebb_kept_file;
  *
  * Unless it is mapped shared, the copy changes only by ebb_store_start_write(). */
 typedef struct ebb_chunk {
-    ebb_block *block;
+    ebb_piece base;
+    ebb_ram_block *block;
     char *address;
-    size_t size_bytes;
     ebb_chunk_state state;
     ebb_copy copy;
     ebb_mapping mapping;
@@ -81,48 +78,27 @@ typedef struct ebb_chunk {
     void *landing;
     ebb_link write_link;
 
-    /* The runtime's. */
-    ebb_link shelf_link;
-    unsigned shelf;
-    unsigned pins;
-    unsigned writers; /* the pins that may change it */
-    bool called;      /* its fetch was asked for ahead of its use */
-    ebb_placement placement;
-    size_t open_use;    /* 1 + the index of the use being recorded */
     size_t stray_bytes; /* written while on disk, as the sweeper last saw it */
     uint64_t stray_ns;  /* when it saw that grow */
 } ebb_chunk;
 
-struct ebb_block {
+struct ebb_ram_block {
+    ebb_block base; /* its size is with padding */
     ebb_link link;
     char *address;
-    size_t size_bytes;   /* with padding */
     size_t stored_bytes; /* without the padding to a huge page, which is not transferred */
     size_t used_bytes;   /* without any */
-    size_t chunk_bytes;
-    size_t chunk_count;
-    ebb_role role;
-    bool movable;       /* counted under its role */
-    bool stranded;      /* it outlived its swap space, and is only waiting to be unmapped */
-    ebb_extent *extent; /* where writes go */
+    bool stranded;       /* it outlived its swap space, and is only waiting to be unmapped */
+    bool owned;          /* whoever allocated it has not freed it */
+    bool loose;          /* allocated between steps, and still of unknown role */
+    ebb_extent *extent;  /* where writes go */
 
-    /* The runtime's. */
-    bool owned;        /* whoever allocated it has not freed it */
-    bool loose;        /* allocated between steps, and still of unknown role */
-    size_t references; /* by holds and saved tensors */
-    uint64_t name;     /* what the plan calls it: the same in every step */
-    ebb_link role_link;
     ebb_dtype dtype; /* these three describe a gradient */
     size_t element_count;
     double *tile_sums;
 
     ebb_chunk chunks[];
 };
-
-/* Parameters, gradients and optimizer state stay reachable at their address wherever they are. */
-static inline bool ebb_block_is_live(const ebb_block *block) {
-    return block->role != EBB_ROLE_ACTIVATION && block->role != EBB_ROLE_UNKNOWN;
-}
 
 static inline bool ebb_chunk_is_resident(const ebb_chunk *chunk) {
     return chunk->state == EBB_RESIDENT || chunk->state == EBB_WRITING;
@@ -150,26 +126,26 @@ static inline size_t ebb_chunk_offset(const ebb_chunk *chunk) {
 }
 
 static inline size_t ebb_chunk_used_bytes(const ebb_chunk *chunk) {
-    return ebb_min(chunk->size_bytes,
+    return ebb_min(chunk->base.size_bytes,
                    ebb_excess(chunk->block->used_bytes, ebb_chunk_offset(chunk)));
 }
 
 static inline ebb_status ebb_chunk_freeze(ebb_chunk *chunk) {
-    return ebb_os_trap_freeze(&chunk->trap, chunk->address, chunk->size_bytes);
+    return ebb_os_trap_freeze(&chunk->trap, chunk->address, chunk->base.size_bytes);
 }
 
 static inline uint64_t ebb_chunk_disk_offset(const ebb_chunk *chunk) {
     return chunk->extent->offset + ebb_chunk_offset(chunk);
 }
 
-#define EBB_EACH_CHUNK(chunk, block)                                                              \
-    for (ebb_chunk * (chunk) = (block)->chunks; (chunk) < (block)->chunks + (block)->chunk_count; \
-         (chunk)++)
+#define EBB_EACH_CHUNK(chunk, block)            \
+    for (ebb_chunk * (chunk) = (block)->chunks; \
+         (chunk) < (block)->chunks + (block)->base.piece_count; (chunk)++)
 
-static inline size_t ebb_block_absent_bytes(const ebb_block *block) {
+static inline size_t ebb_block_absent_bytes(const ebb_ram_block *block) {
     size_t absent_bytes = 0;
-    for (size_t i = 0; i < block->chunk_count; i++) {
-        absent_bytes += block->chunks[i].state == EBB_ABSENT ? block->chunks[i].size_bytes : 0;
+    for (size_t i = 0; i < block->base.piece_count; i++) {
+        absent_bytes += block->chunks[i].state == EBB_ABSENT ? block->chunks[i].base.size_bytes : 0;
     }
     return absent_bytes;
 }

@@ -18,7 +18,7 @@ size_t ebb_store_padded_bytes(const ebb_store *store, size_t size_bytes) {
 }
 
 ebb_status ebb_store_create(ebb_store *store, size_t size_bytes, ebb_birth birth,
-                            ebb_block **block) {
+                            ebb_ram_block **block) {
     if (size_bytes == 0 || size_bytes > EBB_LARGEST_BLOCK_BYTES) {
         return ebb_fail(EBB_NO_MEMORY, "cannot allocate %zu bytes", size_bytes);
     }
@@ -26,7 +26,7 @@ ebb_status ebb_store_create(ebb_store *store, size_t size_bytes, ebb_birth birth
     size_t stored_bytes = with_tail_in_class(store, size_bytes);
     size_bytes = ebb_store_padded_bytes(store, size_bytes);
     size_t chunk_count = ebb_divide_up(size_bytes, store->chunk_bytes);
-    ebb_block *made = calloc(1, sizeof *made + chunk_count * sizeof(ebb_chunk));
+    ebb_ram_block *made = calloc(1, sizeof *made + chunk_count * sizeof(ebb_chunk));
     if (!made) {
         return ebb_out_of_memory("a block");
     }
@@ -41,23 +41,20 @@ ebb_status ebb_store_create(ebb_store *store, size_t size_bytes, ebb_birth birth
         return status;
     }
     made->address = address;
-    made->size_bytes = size_bytes;
     made->stored_bytes = stored_bytes;
     made->used_bytes = used_bytes;
-    made->chunk_bytes = store->chunk_bytes;
-    made->chunk_count = chunk_count;
-    made->role = EBB_ROLE_UNKNOWN;
+    ebb_block_init(&made->base, size_bytes, store->chunk_bytes, &made->chunks->base,
+                   sizeof(ebb_chunk));
     ebb_list_append(&store->blocks, &made->link);
 
     status = ebb_map_put(&store->by_address, (uintptr_t)address, (uintptr_t)made);
     for (size_t i = 0; i < chunk_count; i++) {
-        size_t offset = i * made->chunk_bytes;
-        made->chunks[i] = (ebb_chunk){.block = made,
-                                      .address = made->address + offset,
-                                      .size_bytes = ebb_min(made->chunk_bytes, size_bytes - offset),
-                                      .state = has_pages ? EBB_RESIDENT : EBB_BLANK};
+        ebb_chunk *chunk = &made->chunks[i];
+        chunk->block = made;
+        chunk->address = made->address + i * store->chunk_bytes;
+        chunk->state = has_pages ? EBB_RESIDENT : EBB_BLANK;
         if (status == EBB_OK && !has_pages) {
-            status = ebb_store_give_memory(store, &made->chunks[i], birth);
+            status = ebb_store_give_memory(store, chunk, birth);
         }
     }
     if (status != EBB_OK) {
@@ -68,19 +65,11 @@ ebb_status ebb_store_create(ebb_store *store, size_t size_bytes, ebb_birth birth
     return EBB_OK;
 }
 
-ebb_block *ebb_store_find(const ebb_store *store, const void *address) {
-    return (ebb_block *)ebb_map_get(&store->by_address, (uintptr_t)address);
+ebb_ram_block *ebb_store_find(const ebb_store *store, const void *address) {
+    return (ebb_ram_block *)ebb_map_get(&store->by_address, (uintptr_t)address);
 }
 
-void ebb_store_make_movable(ebb_store *store, ebb_block *block) {
-    block->movable = true;
-    store->roles[block->role].total_bytes += block->size_bytes;
-    EBB_EACH_CHUNK (chunk, block) {
-        ebb_store_count(store, chunk, +1);
-    }
-}
-
-void ebb_store_drop_extents(ebb_store *store, ebb_block *block) {
+void ebb_store_drop_extents(ebb_store *store, ebb_ram_block *block) {
     EBB_EACH_CHUNK (chunk, block) {
         ebb_space_drop(&store->space, chunk->extent);
         chunk->extent = NULL;
@@ -89,19 +78,19 @@ void ebb_store_drop_extents(ebb_store *store, ebb_block *block) {
     block->extent = NULL;
 }
 
-void ebb_store_destroy(ebb_store *store, ebb_block *block) {
+void ebb_store_destroy(ebb_store *store, ebb_ram_block *block) {
     EBB_EACH_CHUNK (chunk, block) {
         ebb_os_trap_clear(&chunk->trap);
         ebb_store_set_mapping(store, chunk, EBB_UNMAPPED);
         ebb_store_drop_kept_file(store, chunk);
-        ebb_store_count(store, chunk, -1);
+        ebb_store_count(store, chunk, false);
         if (chunk->state == EBB_RESIDENT && store->queue) {
-            ebb_pages_give(&store->pages, chunk->address, chunk->size_bytes);
+            ebb_pages_give(&store->pages, chunk->address, chunk->base.size_bytes);
             continue;
         }
-        ebb_os_memory_unmap(chunk->address, chunk->size_bytes);
+        ebb_os_memory_unmap(chunk->address, chunk->base.size_bytes);
         if (chunk->state == EBB_RESIDENT) {
-            ebb_pages_forget(&store->pages, chunk->size_bytes);
+            ebb_pages_forget(&store->pages, chunk->base.size_bytes);
         }
     }
     ebb_store_drop_extents(store, block);

@@ -5,32 +5,26 @@
 #include "os/clock.h"
 #include "os/memory.h"
 
-static const char *const role_words[EBB_ROLE_COUNT + 1] = {
-    "a saved activation", "a parameter", "a gradient", "optimizer state", "a tensor"};
-
-void ebb_store_count(ebb_store *store, const ebb_chunk *chunk, int sign) {
-    if (!chunk->block->movable || chunk->state == EBB_BLANK) {
-        return;
+void ebb_store_count(ebb_store *store, const ebb_chunk *chunk, bool add) {
+    const ebb_block *block = chunk->base.block;
+    if (block->movable && chunk->state != EBB_BLANK) {
+        ebb_count_bytes(&store->roles[block->role],
+                        chunk->state == EBB_ABSENT ? EBB_ON_DISK : EBB_IN_RAM,
+                        chunk->base.size_bytes, add);
     }
-    ebb_role_counts *counts = &store->roles[chunk->block->role];
-    size_t *tier = chunk->state == EBB_ABSENT ? &counts->absent_bytes : &counts->resident_bytes;
-    *tier = sign > 0 ? *tier + chunk->size_bytes : *tier - chunk->size_bytes;
-    counts->peak_resident_bytes = ebb_max(counts->peak_resident_bytes, counts->resident_bytes);
-    counts->peak_absent_bytes = ebb_max(counts->peak_absent_bytes, counts->absent_bytes);
-    counts->peak_bytes = ebb_max(counts->peak_bytes, counts->resident_bytes + counts->absent_bytes);
 }
 
 static void set_state(ebb_store *store, ebb_chunk *chunk, ebb_chunk_state state) {
-    ebb_store_count(store, chunk, -1);
+    ebb_store_count(store, chunk, false);
     chunk->state = state;
     if (state == EBB_ABSENT && chunk->copy == EBB_COPY_EXPOSED) {
         chunk->copy = EBB_COPY_CURRENT; /* it was compared as it left */
     }
-    ebb_store_count(store, chunk, +1);
+    ebb_store_count(store, chunk, true);
 }
 
 static size_t stored_bytes(const ebb_chunk *chunk) {
-    return ebb_min(chunk->size_bytes, chunk->block->stored_bytes - ebb_chunk_offset(chunk));
+    return ebb_min(chunk->base.size_bytes, chunk->block->stored_bytes - ebb_chunk_offset(chunk));
 }
 
 static uint32_t checksum(const ebb_chunk *chunk, const void *bytes) {
@@ -47,8 +41,8 @@ static ebb_status submit(ebb_store *store, ebb_chunk *chunk, ebb_direction direc
                          void *buffer) {
     ebb_request request = {direction, buffer, stored_bytes(chunk), ebb_chunk_disk_offset(chunk)};
     EBB_TRY(ebb_queue_gather(store->queue, &request, &chunk->ticket));
-    if (chunk->block->movable) {
-        ebb_role_counts *counts = &store->roles[chunk->block->role];
+    if (chunk->block->base.movable) {
+        ebb_role_counts *counts = &store->roles[chunk->block->base.role];
         *(direction == EBB_READ ? &counts->read_bytes : &counts->written_bytes) +=
             request.size_bytes;
     }
@@ -74,10 +68,10 @@ static ebb_status await(ebb_store *store, ebb_chunk *chunk) {
 
 /* Points the chunk at a place that may be written. */
 static ebb_status claim_extent(ebb_store *store, ebb_chunk *chunk) {
-    ebb_block *block = chunk->block;
+    ebb_ram_block *block = chunk->block;
     if (!block->extent || ebb_space_is_shared(&store->space, block->extent)) {
         ebb_extent *fresh = NULL;
-        EBB_TRY(ebb_space_take(&store->space, block->size_bytes, &fresh));
+        EBB_TRY(ebb_space_take(&store->space, block->base.size_bytes, &fresh));
         ebb_space_drop(&store->space, block->extent);
         block->extent = fresh;
     }
@@ -96,7 +90,7 @@ void ebb_store_set_mapping(ebb_store *store, ebb_chunk *chunk, ebb_mapping mappi
 
 ebb_status ebb_store_map_copy(ebb_store *store, ebb_chunk *chunk, ebb_mapping mapping) {
     ebb_file_place place = ebb_queue_locate(store->queue, ebb_chunk_disk_offset(chunk));
-    EBB_TRY(ebb_os_memory_map_file(chunk->address, chunk->size_bytes, place.descriptor,
+    EBB_TRY(ebb_os_memory_map_file(chunk->address, chunk->base.size_bytes, place.descriptor,
                                    place.offset, mapping == EBB_MAPPED_SHARED));
     chunk->extent->mapped = true;
     ebb_store_set_mapping(store, chunk, mapping);
@@ -105,7 +99,7 @@ ebb_status ebb_store_map_copy(ebb_store *store, ebb_chunk *chunk, ebb_mapping ma
 
 ebb_status ebb_store_give_memory(ebb_store *store, ebb_chunk *chunk, ebb_birth birth) {
     if (birth == EBB_BORN_RESIDENT) {
-        EBB_TRY(ebb_pages_fill(&store->pages, chunk->address, chunk->size_bytes));
+        EBB_TRY(ebb_pages_fill(&store->pages, chunk->address, chunk->base.size_bytes));
         set_state(store, chunk, EBB_RESIDENT);
     } else if (birth == EBB_BORN_ON_DISK) {
         EBB_TRY(claim_extent(store, chunk));
@@ -130,7 +124,7 @@ ebb_status ebb_store_seal(ebb_store *store, ebb_chunk *chunk) {
 }
 
 void ebb_store_populate(ebb_store *store, ebb_chunk *chunk) {
-    ebb_pages_populate(&store->pages, chunk->address, chunk->size_bytes);
+    ebb_pages_populate(&store->pages, chunk->address, chunk->base.size_bytes);
     set_state(store, chunk, EBB_RESIDENT);
 }
 
@@ -145,7 +139,7 @@ void ebb_chunk_note_changed(ebb_chunk *chunk) {
 }
 
 void ebb_chunk_note_summed(ebb_chunk *chunk) {
-    if (ebb_block_is_live(chunk->block)) {
+    if (ebb_is_live(&chunk->block->base)) {
         chunk->copy = EBB_COPY_SUMMED;
     }
 }
@@ -170,24 +164,23 @@ void ebb_chunk_detach(ebb_chunk *chunk) {
 /* For a chunk that has just been found to match its checksum. */
 static void become_resident(ebb_store *store, ebb_chunk *chunk, ebb_chunk_state state) {
     set_state(store, chunk, state);
-    if (chunk->pins > 0) {
+    if (chunk->base.pins > 0) {
         ebb_chunk_note_held(chunk);
     }
 }
 
 /* Nobody but its holder can reach an activation. */
 static bool is_reachable(const ebb_chunk *chunk) {
-    return chunk->block->role != EBB_ROLE_ACTIVATION;
+    return chunk->block->base.role != EBB_ROLE_ACTIVATION;
 }
 
 static ebb_status set_trap(ebb_chunk *chunk) {
-    return ebb_os_trap_set(&chunk->trap, chunk->address, chunk->size_bytes);
+    return ebb_os_trap_set(&chunk->trap, chunk->address, chunk->base.size_bytes);
 }
 
-static void spoil(ebb_store *store, ebb_chunk *chunk) {
+static void spoil(ebb_chunk *chunk) {
     ebb_os_trap_clear(&chunk->trap);
     chunk->copy = EBB_COPY_NONE;
-    store->spoiled_bytes += chunk->size_bytes;
 }
 
 /* Without the trap, a chunk that is changed during its write and changed back afterwards would
@@ -218,7 +211,7 @@ ebb_status ebb_store_finish_write(ebb_store *store, ebb_chunk *chunk) {
     ebb_status status = await(store, chunk);
     ebb_list_remove(&store->writes, &chunk->write_link);
     if (status != EBB_OK || (is_reachable(chunk) && !chunk->trap.set)) {
-        spoil(store, chunk);
+        spoil(chunk);
     }
     set_state(store, chunk, EBB_RESIDENT);
     return timed(store, start_ns, status);
@@ -226,15 +219,15 @@ ebb_status ebb_store_finish_write(ebb_store *store, ebb_chunk *chunk) {
 
 static void release_activation(ebb_store *store, ebb_chunk *chunk) {
     if (chunk->copy == EBB_COPY_EXPOSED && checksum(chunk, chunk->address) != chunk->checksum) {
-        spoil(store, chunk);
+        spoil(chunk);
         return;
     }
-    void *run = ebb_pages_lift(&store->pages, chunk->address, chunk->size_bytes);
+    void *run = ebb_pages_lift(&store->pages, chunk->address, chunk->base.size_bytes);
     if (run) {
-        ebb_pages_give(&store->pages, run, chunk->size_bytes);
+        ebb_pages_give(&store->pages, run, chunk->base.size_bytes);
     } else {
-        ebb_os_memory_drop(chunk->address, chunk->size_bytes);
-        ebb_pages_forget(&store->pages, chunk->size_bytes);
+        ebb_os_memory_drop(chunk->address, chunk->base.size_bytes);
+        ebb_pages_forget(&store->pages, chunk->base.size_bytes);
     }
     set_state(store, chunk, EBB_ABSENT);
 }
@@ -248,13 +241,13 @@ static ebb_status release_in_place(ebb_store *store, ebb_chunk *chunk) {
         unchanged = checksum(chunk, chunk->address) == chunk->checksum;
     }
     if (!unchanged || !ebb_os_trap_freeze_if_set(&chunk->trap)) {
-        spoil(store, chunk);
+        spoil(chunk);
         return EBB_OK;
     }
     ebb_status status = ebb_store_map_copy(store, chunk, EBB_MAPPED_PRIVATELY);
     ebb_os_trap_thaw(&chunk->trap, status == EBB_OK);
     EBB_TRY(status);
-    ebb_pages_forget(&store->pages, chunk->size_bytes);
+    ebb_pages_forget(&store->pages, chunk->base.size_bytes);
     set_state(store, chunk, EBB_ABSENT);
     return EBB_OK;
 }
@@ -275,10 +268,10 @@ static ebb_status start_fetch(ebb_store *store, ebb_chunk *chunk) {
         EBB_TRY(ebb_store_seal(store, chunk));
         EBB_TRY(ebb_store_drop_cache(store));
     }
-    EBB_TRY(ebb_pages_take(&store->pages, chunk->size_bytes, &chunk->landing));
+    EBB_TRY(ebb_pages_take(&store->pages, chunk->base.size_bytes, &chunk->landing));
     ebb_status status = submit(store, chunk, EBB_READ, chunk->landing);
     if (status != EBB_OK) {
-        ebb_pages_give(&store->pages, chunk->landing, chunk->size_bytes);
+        ebb_pages_give(&store->pages, chunk->landing, chunk->base.size_bytes);
         return status;
     }
     set_state(store, chunk, EBB_FETCHING);
@@ -297,12 +290,12 @@ static ebb_status replace_mapping(ebb_store *store, ebb_chunk *chunk) {
                                       stored_bytes(chunk), &store->cache_suspect)) {
         chunk->copy = EBB_COPY_NONE;
     }
-    bool moved = ebb_os_memory_move(chunk->landing, chunk->address, chunk->size_bytes, false);
+    bool moved = ebb_os_memory_move(chunk->landing, chunk->address, chunk->base.size_bytes, false);
     ebb_os_trap_thaw(&chunk->trap, moved);
     if (!moved) {
         /* A fresh mapping would show zeros until it is filled. So this one gets its own pages. */
-        ebb_pages_give(&store->pages, chunk->landing, chunk->size_bytes);
-        ebb_pages_populate(&store->pages, chunk->address, chunk->size_bytes);
+        ebb_pages_give(&store->pages, chunk->landing, chunk->base.size_bytes);
+        ebb_pages_populate(&store->pages, chunk->address, chunk->base.size_bytes);
         store->cache_suspect = true;
     }
     ebb_store_set_mapping(store, chunk, EBB_UNMAPPED);
@@ -316,21 +309,21 @@ static ebb_status land(ebb_store *store, ebb_chunk *chunk) {
         return ebb_fail(EBB_CORRUPT,
                         "%s was damaged on disk: %zu bytes at offset %llu of the swap space do "
                         "not match their checksum",
-                        role_words[chunk->block->role], stored_bytes(chunk),
+                        ebb_role_words(chunk->block->base.role), stored_bytes(chunk),
                         (unsigned long long)ebb_chunk_disk_offset(chunk));
     }
     if (ebb_chunk_is_damaged(chunk)) {
         chunk->copy = EBB_COPY_CURRENT; /* the fault was in the earlier read */
     }
     EBB_TRY(chunk->mapping == EBB_UNMAPPED
-                ? ebb_pages_place(chunk->landing, chunk->address, chunk->size_bytes)
+                ? ebb_pages_place(chunk->landing, chunk->address, chunk->base.size_bytes)
                 : replace_mapping(store, chunk));
     become_resident(store, chunk, EBB_RESIDENT);
     return EBB_OK;
 }
 
 static void give_up_fetch(ebb_store *store, ebb_chunk *chunk) {
-    ebb_pages_give(&store->pages, chunk->landing, chunk->size_bytes);
+    ebb_pages_give(&store->pages, chunk->landing, chunk->base.size_bytes);
     set_state(store, chunk, EBB_ABSENT);
 }
 
@@ -356,15 +349,15 @@ void ebb_store_abort_transfer(ebb_store *store, ebb_chunk *chunk) {
 ebb_status ebb_store_blank(ebb_store *store, ebb_chunk *chunk) {
     ebb_store_abort_transfer(store, chunk);
     ebb_os_trap_clear(&chunk->trap);
-    EBB_TRY(ebb_os_memory_map_zeros(chunk->address, chunk->size_bytes));
+    EBB_TRY(ebb_os_memory_map_zeros(chunk->address, chunk->base.size_bytes));
     if (chunk->state == EBB_RESIDENT) {
-        ebb_pages_forget(&store->pages, chunk->size_bytes);
+        ebb_pages_forget(&store->pages, chunk->base.size_bytes);
     }
     store->cache_suspect |= chunk->mapping != EBB_UNMAPPED;
     ebb_store_set_mapping(store, chunk, EBB_UNMAPPED);
     ebb_store_drop_kept_file(store, chunk);
     set_state(store, chunk, EBB_BLANK);
     chunk->copy = EBB_COPY_NONE;
-    chunk->called = false;
+    chunk->base.called = false;
     return EBB_OK;
 }

@@ -42,14 +42,12 @@ ebb_status ebb_store_fetch_now(ebb_store *store, ebb_chunk *first, size_t count)
 
 /* Cuts every block loose from the swap space, and forgets that. */
 static void detach(ebb_store *store) {
-    EBB_EACH_BLOCK (block, store) {
+    EBB_EACH_STORED_BLOCK (block, store) {
         EBB_EACH_CHUNK (chunk, block) {
             block->stranded |= chunk->state == EBB_ABSENT;
             ebb_chunk_detach(chunk);
         }
         ebb_store_drop_extents(store, block);
-        block->movable = false;
-        block->role = EBB_ROLE_UNKNOWN;
     }
     ebb_space_free(&store->space);
     ebb_os_process_close(&store->process);
@@ -58,8 +56,8 @@ static void detach(ebb_store *store) {
     store->queue = NULL;
 }
 
-static ebb_status bring_back(ebb_store *store, ebb_block *block) {
-    ebb_status status = ebb_store_fetch_now(store, block->chunks, block->chunk_count);
+static ebb_status bring_back(ebb_store *store, ebb_ram_block *block) {
+    ebb_status status = ebb_store_fetch_now(store, block->chunks, block->base.piece_count);
     /* Its mapping would not read any better, and nothing will check it again. */
     bool unreadable = status != EBB_OK && status != EBB_NO_MEMORY;
     EBB_EACH_CHUNK (chunk, block) {
@@ -70,7 +68,7 @@ static ebb_status bring_back(ebb_store *store, ebb_block *block) {
     return status;
 }
 
-static ebb_status leave_mapped(ebb_store *store, ebb_block *block) {
+static ebb_status leave_mapped(ebb_store *store, ebb_ram_block *block) {
     ebb_error error = {0};
     EBB_EACH_CHUNK (chunk, block) {
         if (ebb_chunk_is_damaged(chunk)) {
@@ -85,7 +83,7 @@ static ebb_status leave_mapped(ebb_store *store, ebb_block *block) {
 
 ebb_status ebb_store_close(ebb_store *store, size_t spare_bytes) {
     ebb_error error = {0};
-    EBB_EACH_BLOCK (block, store) {
+    EBB_EACH_STORED_BLOCK (block, store) {
         if (block->stranded) {
             continue;
         }
@@ -112,7 +110,7 @@ static bool is_unsealed(const ebb_chunk *chunk) {
 
 static ebb_status seal_all(ebb_store *store) {
     ebb_error error = {0};
-    EBB_EACH_BLOCK (block, store) {
+    EBB_EACH_STORED_BLOCK (block, store) {
         bool sealed = false;
         EBB_EACH_CHUNK (chunk, block) {
             if (is_unsealed(chunk)) {
@@ -149,7 +147,7 @@ void ebb_store_in_forked_child(ebb_store *store) {
         return;
     }
     /* Where sealing failed, the child's writes must still not reach its parent. */
-    EBB_EACH_BLOCK (block, store) {
+    EBB_EACH_STORED_BLOCK (block, store) {
         EBB_EACH_CHUNK (chunk, block) {
             if (is_unsealed(chunk)) {
                 (void)ebb_store_map_copy(store, chunk, EBB_MAPPED_PRIVATELY);

@@ -1,5 +1,5 @@
 /* The block store: blocks, the tier that each chunk is in, and moves between tiers. It does as it
- * is told and decides nothing. Every function needs the runtime's lock.
+ * is told and decides nothing. Every function needs the scheduler's lock.
  *
  * Blocks outlive the swap space, since tensors outlive a session. While the store is closed it
  * only finds and destroys them. */
@@ -9,8 +9,8 @@
 #include "base/map.h"
 #include "memory/ram/pages.h"
 #include "memory/ram/store/block.h"
-#include "memory/ram/store/counts.h"
 #include "os/process.h"
+#include "sched/memory.h"
 
 #define EBB_LARGEST_BLOCK_BYTES (SIZE_MAX / 4)
 
@@ -35,16 +35,15 @@ typedef struct ebb_store {
     size_t chunk_bytes;
     ebb_list writes; /* chunks, oldest first */
     ebb_role_counts roles[EBB_ROLE_COUNT];
-    uint64_t stall_ns;      /* waiting for the disk */
-    uint64_t moving_ns;     /* that, and checksums and remapping */
-    uint64_t spoiled_bytes; /* that could not leave, because they had changed */
+    uint64_t stall_ns;  /* waiting for the disk */
+    uint64_t moving_ns; /* that, and checksums and remapping */
     ebb_swept swept;
     bool cache_suspect; /* stray pages lost their mapping, and may be left in the page cache */
 } ebb_store;
 
-#define EBB_EACH_BLOCK(block, store)                                                      \
-    for (ebb_block * (block) = EBB_ITEM((store)->blocks.first, ebb_block, link); (block); \
-         (block) = EBB_ITEM((block)->link.next, ebb_block, link))
+#define EBB_EACH_STORED_BLOCK(block, store)                                                       \
+    for (ebb_ram_block * (block) = EBB_ITEM((store)->blocks.first, ebb_ram_block, link); (block); \
+         (block) = EBB_ITEM((block)->link.next, ebb_ram_block, link))
 
 /* store.c: opening and closing */
 
@@ -78,19 +77,16 @@ typedef enum ebb_birth {
 size_t ebb_store_padded_bytes(const ebb_store *store, size_t size_bytes);
 
 ebb_status ebb_store_create(ebb_store *store, size_t size_bytes, ebb_birth birth,
-                            ebb_block **block);
+                            ebb_ram_block **block);
 
 /* The block that starts at exactly this address, or NULL. */
-ebb_block *ebb_store_find(const ebb_store *store, const void *address);
-
-/* Starts counting a block under its role. */
-void ebb_store_make_movable(ebb_store *store, ebb_block *block);
+ebb_ram_block *ebb_store_find(const ebb_store *store, const void *address);
 
 /* No transfer may be under way. */
-void ebb_store_destroy(ebb_store *store, ebb_block *block);
+void ebb_store_destroy(ebb_store *store, ebb_ram_block *block);
 
 /* Drops the block's references to swap space. */
-void ebb_store_drop_extents(ebb_store *store, ebb_block *block);
+void ebb_store_drop_extents(ebb_store *store, ebb_ram_block *block);
 
 /* moves.c: the life of a chunk. On failure nothing is lost, and the chunk is where it was. */
 
@@ -146,8 +142,8 @@ ebb_status ebb_store_map_copy(ebb_store *store, ebb_chunk *chunk, ebb_mapping ma
 /* Only notes what the address shows by now. */
 void ebb_store_set_mapping(ebb_store *store, ebb_chunk *chunk, ebb_mapping mapping);
 
-/* Adds a chunk to its role's counts as it now is, or with a negative sign takes it out. */
-void ebb_store_count(ebb_store *store, const ebb_chunk *chunk, int sign);
+/* Adds a chunk to its role's counts as it now is, or takes it out. */
+void ebb_store_count(ebb_store *store, const ebb_chunk *chunk, bool add);
 
 /* strays.c: access to evicted live chunks that no hook announced */
 

@@ -86,9 +86,9 @@ void ebb_store_end_stranding(ebb_store *store) {
 /* What was written through the shared mapping is in the page cache, where the private one finds it.
  */
 void ebb_store_unshare_stranded(ebb_store *store) {
-    EBB_EACH_BLOCK (block, store) {
+    EBB_EACH_STORED_BLOCK (block, store) {
         EBB_EACH_CHUNK (chunk, block) {
-            if (chunk->kept_file && ebb_os_memory_map_file(chunk->address, chunk->size_bytes,
+            if (chunk->kept_file && ebb_os_memory_map_file(chunk->address, chunk->base.size_bytes,
                                                            chunk->kept_file->descriptor,
                                                            chunk->kept_offset, false) == EBB_OK) {
                 ebb_store_set_mapping(store, chunk, EBB_MAPPED_PRIVATELY);

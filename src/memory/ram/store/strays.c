@@ -37,8 +37,8 @@ ebb_status ebb_store_drop_cache(ebb_store *store) {
 ebb_presence ebb_store_stray_pages(const ebb_store *store, const ebb_chunk *chunk) {
     ebb_presence found = {0};
     if (chunk->mapping != EBB_UNMAPPED &&
-        !ebb_os_process_presence(&store->process, chunk->address, chunk->size_bytes, &found)) {
-        found.own_bytes = ebb_os_memory_cached_bytes(chunk->address, chunk->size_bytes);
+        !ebb_os_process_presence(&store->process, chunk->address, chunk->base.size_bytes, &found)) {
+        found.own_bytes = ebb_os_memory_cached_bytes(chunk->address, chunk->base.size_bytes);
     }
     return found;
 }
@@ -46,19 +46,20 @@ ebb_presence ebb_store_stray_pages(const ebb_store *store, const ebb_chunk *chun
 bool ebb_store_matches_disk(const ebb_store *store, const ebb_chunk *chunk) {
     ebb_presence found;
     return chunk->mapping == EBB_MAPPED_PRIVATELY &&
-           ebb_os_process_presence(&store->process, chunk->address, chunk->size_bytes, &found) &&
+           ebb_os_process_presence(&store->process, chunk->address, chunk->base.size_bytes,
+                                   &found) &&
            found.own_bytes == 0;
 }
 
 ebb_status ebb_store_shed(ebb_store *store, ebb_chunk *chunk) {
     store->cache_suspect = true;
     if (chunk->mapping == EBB_MAPPED_SHARED) {
-        ebb_os_memory_drop(chunk->address, chunk->size_bytes);
+        ebb_os_memory_drop(chunk->address, chunk->base.size_bytes);
         return EBB_OK;
     }
     EBB_TRY(ebb_chunk_freeze(chunk));
     if (ebb_store_matches_disk(store, chunk)) {
-        ebb_os_memory_drop(chunk->address, chunk->size_bytes);
+        ebb_os_memory_drop(chunk->address, chunk->base.size_bytes);
     }
     ebb_os_trap_thaw(&chunk->trap, false);
     return EBB_OK;

@@ -1,0 +1,151 @@
+/* The scheduler hears what a training step does, traces it, and follows the plan made from the
+ * step before. It decides what moves and when. A memory, RAM or a device, does the moving, and has
+ * one scheduler.
+ *
+ * One lock guards both. Any thread may call. In RAM only the model thread follows the plan, and
+ * the others fetch on demand. `stream` is the calling thread's current one on a device, else NULL.
+ *
+ * After a failure nothing is lost, and the call may be made again. That includes a long call that
+ * was interrupted: see base/interrupt.h. */
+#ifndef EBB_SCHED_SCHED_H
+#define EBB_SCHED_SCHED_H
+
+#include "plan/step.h"
+#include "sched/report.h"
+
+typedef struct ebb_sched ebb_sched;
+typedef struct ebb_hold ebb_hold;
+typedef struct ebb_saved ebb_saved;
+typedef struct ebb_job ebb_job;
+
+/* Part of a storage. In RAM a storage is known by its address, and one that is no block is ignored
+ * wherever it is passed. On a device it is known by its block. */
+typedef struct ebb_range {
+    const void *storage;
+    size_t offset_bytes;
+    size_t size_bytes; /* SIZE_MAX reaches to the end */
+} ebb_range;
+
+/* What a storage is for. `key` names it within its role, and is the same in every step. */
+typedef struct ebb_identity {
+    ebb_role role;
+    uint64_t key;
+} ebb_identity;
+
+#define EBB_PLANNED SIZE_MAX
+
+/* Placement by hand. EBB_PLANNED leaves a member to the plan. */
+typedef struct ebb_policy {
+    ebb_state_mode state_mode;
+    /* So much state leaves and the rest stays; when virtual, so much of it is mapped. */
+    size_t optimizer_offload_bytes;
+    size_t prefetch_layers;
+    size_t smallest_bytes; /* smaller blocks that are made from now on never leave */
+} ebb_policy;
+
+ebb_status ebb_sched_set_policy(ebb_sched *sched, ebb_policy policy);
+
+void ebb_sched_report(ebb_sched *sched, ebb_report *report);
+
+/* A copy of the last whole step, which the caller frees. Fails if there is none yet. */
+ebb_status ebb_sched_last_step(ebb_sched *sched, ebb_step_trace **step);
+
+/* ---- The events of a step ---- */
+
+typedef enum ebb_activity {
+    EBB_IDLE,              /* the user's code runs, between steps */
+    EBB_AWAITING_BACKWARD, /* the user's code runs, and will go on to a backward pass */
+    EBB_EVALUATING, /* work that is no part of the step, such as a forward pass without gradients */
+    EBB_FORWARD,
+    EBB_BACKWARD,
+    EBB_UPDATING
+} ebb_activity;
+
+/* Says what the calling thread does next. With `claim` it becomes the model thread, unless another
+ * is inside the model. The end of an evaluation fails with EBB_OVER_BUDGET if it could not fit. */
+ebb_status ebb_sched_begin(ebb_sched *sched, void *stream, ebb_activity activity, bool claim);
+
+/* After the update. Plans the next step. If this one could not fit it fails with EBB_OVER_BUDGET,
+ * and names a budget that works. */
+ebb_status ebb_sched_end_step(ebb_sched *sched, void *stream);
+
+/* A point, named by `key`; between steps, the explicit fetch. Makes ranges usable, and keeps them
+ * so and alive. `*hold` is NULL on failure, and if none of the ranges is in a block. */
+ebb_status ebb_sched_hold(ebb_sched *sched, void *stream, uint64_t key, const ebb_range *ranges,
+                          size_t count, bool write, ebb_hold **hold);
+
+/* A point. Keeps a range for backward; for a weight it is also a use, until the next point. An
+ * activation starts to move once its owner lets go of it; with `offload`, even where memory is
+ * ample. `layer` counts the layers run so far. `*saved` is NULL if the range is in no block. */
+ebb_status ebb_sched_save(ebb_sched *sched, void *stream, ebb_range range, bool offload,
+                          size_t layer, ebb_saved **saved);
+
+/* A point. Holds a saved range for reading, any number of times. */
+ebb_status ebb_sched_restore(ebb_sched *sched, void *stream, ebb_saved *saved, ebb_hold **hold);
+
+/* ---- Tasks ---- */
+
+enum {
+    EBB_MOST_OPERANDS = 8
+};
+
+/* One array of a task. Its groups lie in a row, from `offset_bytes` on. */
+typedef struct ebb_operand {
+    const void *storage; /* as in ebb_range; NULL for an array that this task lacks */
+    size_t offset_bytes;
+    size_t group_bytes;
+    bool write;
+} ebb_operand;
+
+/* `count` groups of a task, from `first` on, and where each operand has them. */
+typedef struct ebb_slice {
+    size_t first;
+    size_t count;
+    void *at[EBB_MOST_OPERANDS];
+    bool in_host_memory[EBB_MOST_OPERANDS]; /* though the task belongs to a device */
+} ebb_slice;
+
+/* A kernel that fails sets the message, and leaves the operands as they were. */
+typedef ebb_status ebb_kernel(const void *context, const ebb_slice *slice);
+
+/* Work on arrays that need not all be in memory at once, such as one parameter's update. It is cut
+ * into slices between groups, so a task of one group is never cut. */
+typedef struct ebb_task {
+    uint64_t key; /* the same in every step */
+    size_t group_count;
+    ebb_operand operands[EBB_MOST_OPERANDS];
+    ebb_kernel *apply;  /* on the host */
+    ebb_kernel *launch; /* on a device's current stream, with the device's addresses */
+    const void *context;
+    size_t context_bytes;
+} ebb_task;
+
+/* A job is an announced task: its operands move ahead of it, and their blocks stay alive. It has
+ * its own copy of the context. */
+ebb_status ebb_sched_announce(ebb_sched *sched, const ebb_task *task, ebb_job **job);
+
+/* Each slice is a point. After a failure, another call goes on where this one stopped. */
+ebb_status ebb_sched_run(ebb_sched *sched, void *stream, ebb_job *job);
+
+/* ---- Notices ----
+ * They cannot fail and never wait, so a finalizer may give one on any thread, even inside a
+ * callback. If another call is under way they take effect when it ends. */
+
+typedef enum ebb_notice_kind {
+    /* About a block of a device. */
+    EBB_CHANGED = 1, /* work that is already on its stream changes it */
+    /* Its owner has no more use for this activation, so its bytes are final. Never sooner: some
+     * operators fill a tensor after saving it. */
+    EBB_LET_GO = 2,
+    /* Gives up the handle, and implies EBB_LET_GO. Holds, saved ranges and jobs keep it alive. */
+    EBB_DROP_BLOCK = 4,
+
+    EBB_END_HOLD = 8, /* on a device, work that uses it is on the stream, and need not have run */
+    EBB_DROP_SAVED = 16,
+    EBB_DROP_JOB = 32
+} ebb_notice_kind;
+
+/* `subject` may be NULL. */
+void ebb_sched_notify(ebb_sched *sched, ebb_notice_kind kind, void *subject);
+
+#endif
