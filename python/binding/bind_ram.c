@@ -2,6 +2,13 @@
 #include "calls.h"
 #include "os/capacity.h"
 
+/* As EBB_PARSE, for a function that takes no caller. */
+#define EBB_PARSE_FOR_RAM(...)                       \
+    ebb_py_caller caller = {0};                      \
+    if (!PyArg_ParseTuple(arguments, __VA_ARGS__)) { \
+        return NULL;                                 \
+    }
+
 static PyObject *hook_allocator(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *library = NULL;
     return PyArg_ParseTuple(arguments, "s", &library)
@@ -54,13 +61,10 @@ static PyObject *make(PyObject *Py_UNUSED(module), PyObject *arguments) {
     size_t size_bytes = 0;
     void *source = NULL;
     ebb_identity identity = {.role = EBB_ROLE_UNKNOWN};
-    if (!PyArg_ParseTuple(arguments, "O&O&|iK", ebb_py_size, &size_bytes, ebb_py_address, &source,
-                          &identity.role, &identity.key)) {
-        return NULL;
-    }
+    EBB_PARSE_FOR_RAM("O&O&|iK", ebb_py_size, &size_bytes, ebb_py_address, &source, &identity.role,
+                      &identity.key)
     void *storage = NULL;
     const ebb_identity *known = identity.role == EBB_ROLE_UNKNOWN ? NULL : &identity;
-    ebb_py_caller caller = {0};
     return EBB_CALL(&caller, ebb_ram_make(ebb_process_ram(), size_bytes, source, known, &storage))
                ? ebb_py_handle(&caller, EBB_FREE_BLOCK, storage,
                                (ebb_range){storage, 0, size_bytes})
@@ -69,13 +73,8 @@ static PyObject *make(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 static PyObject *vacate(PyObject *Py_UNUSED(module), PyObject *arguments) {
     size_t size_bytes = 0;
-    if (!PyArg_ParseTuple(arguments, "|O&", ebb_py_size, &size_bytes)) {
-        return NULL;
-    }
-    ebb_ram *ram = ebb_process_ram();
-    ebb_py_caller caller = {0};
-    return EBB_NONE_AFTER(&caller,
-                          size_bytes ? ebb_ram_vacate_bytes(ram, size_bytes) : ebb_ram_vacate(ram));
+    EBB_PARSE_FOR_RAM("|O&", ebb_py_size, &size_bytes)
+    return EBB_NONE_AFTER(&caller, ebb_ram_vacate(ebb_process_ram(), size_bytes));
 }
 
 static PyObject *is_crowded(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
@@ -87,11 +86,7 @@ static PyObject *gradient_ready(PyObject *Py_UNUSED(module), PyObject *arguments
     unsigned long long key = 0;
     ebb_dtype dtype = EBB_F32;
     size_t count = 0;
-    if (!PyArg_ParseTuple(arguments, "O&KiO&", ebb_py_address, &storage, &key, &dtype, ebb_py_size,
-                          &count)) {
-        return NULL;
-    }
-    ebb_py_caller caller = {0};
+    EBB_PARSE_FOR_RAM("O&KiO&", ebb_py_address, &storage, &key, &dtype, ebb_py_size, &count)
     return EBB_NONE_AFTER(&caller,
                           ebb_ram_gradient_ready(ebb_process_ram(), storage, key, dtype, count));
 }
@@ -100,9 +95,8 @@ static PyObject *sum_squares(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_range range;
     ebb_dtype dtype = EBB_F32;
     double sum = 0;
-    ebb_py_caller caller = {0};
-    return PyArg_ParseTuple(arguments, "O&i", ebb_py_range, &range, &dtype) &&
-                   EBB_CALL(&caller, ebb_ram_sum_squares(ebb_process_ram(), range, dtype, &sum))
+    EBB_PARSE_FOR_RAM("O&i", ebb_py_range, &range, &dtype)
+    return EBB_CALL(&caller, ebb_ram_sum_squares(ebb_process_ram(), range, dtype, &sum))
                ? PyFloat_FromDouble(sum)
                : NULL;
 }

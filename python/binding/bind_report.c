@@ -4,73 +4,22 @@
 #include "calls.h"
 
 typedef unsigned long long count;
-typedef PyObject *row_maker(const ebb_step_trace *step, size_t index);
 
-static PyObject *tier_row(const ebb_step_trace *step, size_t index) {
-    const ebb_tier *tier = &step->options.tiers[index];
-    return Py_BuildValue("(Kddd)", (count)tier->capacity_bytes, tier->read_bytes_per_s,
-                         tier->write_bytes_per_s, tier->handling_ns_per_byte);
-}
+#define TABLE(name, items, count) name, (const char *)(items), (count) * sizeof *(items)
 
-static PyObject *point_row(const ebb_step_trace *step, size_t index) {
-    const ebb_point *point = &step->trace.points[index];
-    return Py_BuildValue("(KKi)", (count)point->compute_ns, (count)point->unmovable_bytes,
-                         (int)point->phase);
-}
-
-static PyObject *piece_row(const ebb_step_trace *step, size_t index) {
-    const ebb_traced_piece *piece = &step->trace.pieces[index];
-    return Py_BuildValue("(Kii)", (count)piece->size_bytes, (int)piece->role,
-                         (int)piece->placement);
-}
-
-static PyObject *use_row(const ebb_step_trace *step, size_t index) {
-    const ebb_use *use = &step->trace.uses[index];
-    return Py_BuildValue("(IIIiI)", use->piece, use->first_point, use->last_point, (int)use->access,
-                         use->fetch_point);
-}
-
-/* A trace file has one more than it has points, for the end of the step. */
-static PyObject *sample_row(const ebb_step_trace *step, size_t index) {
-    _Static_assert(EBB_ROLE_COUNT == 4, "a new role is a new version of the trace file");
-    const ebb_sample *origin = &step->samples[0];
-    const ebb_sample *sample = &step->samples[index - (index == step->trace.point_count)];
-    const uint64_t *resident = sample->resident_bytes;
-    return Py_BuildValue("(KKKKKKKKK)", (count)sample->start_ns, (count)sample->stall_ns,
-                         (count)(sample->read_bytes - origin->read_bytes),
-                         (count)(sample->written_bytes - origin->written_bytes),
-                         (count)sample->unmovable_bytes, (count)resident[0], (count)resident[1],
-                         (count)resident[2], (count)resident[3]);
-}
-
-static bool add_table(PyObject *dict, const char *name, const ebb_step_trace *step,
-                      size_t row_count, row_maker *make_row) {
-    PyObject *table = PyList_New((Py_ssize_t)row_count);
-    bool succeeded = table != NULL;
-    for (size_t i = 0; succeeded && i < row_count; i++) {
-        PyObject *row = make_row(step, i);
-        succeeded = row && PyList_SetItem(table, (Py_ssize_t)i, row) == 0;
-    }
-    succeeded = succeeded && PyDict_SetItemString(dict, name, table) == 0;
-    Py_XDECREF(table);
-    return succeeded;
-}
-
-/* ebbtide/_trace/trace.py describes the layout. */
+/* Each table is the bytes of an array: ebbtide/_trace/trace.py unpacks them. */
 static PyObject *step_fields(const ebb_step_trace *step, bool knows_the_disk) {
     const ebb_trace *trace = &step->trace;
-    PyObject *dict = Py_BuildValue(
-        "{sKsKsisN}", "budget_bytes", (count)step->options.tiers[0].capacity_bytes, "margin_bytes",
-        (count)step->options.margin_bytes, "strategy", (int)step->options.strategy,
-        "knows_the_disk", PyBool_FromLong(knows_the_disk));
-    if (dict && !(add_table(dict, "tiers", step, step->options.tier_count, tier_row) &&
-                  add_table(dict, "points", step, trace->point_count, point_row) &&
-                  add_table(dict, "pieces", step, trace->piece_count, piece_row) &&
-                  add_table(dict, "uses", step, trace->use_count, use_row) &&
-                  add_table(dict, "samples", step, trace->point_count + 1, sample_row))) {
-        Py_CLEAR(dict);
-    }
-    return dict;
+    const ebb_plan_options *options = &step->options;
+    return Py_BuildValue("{sKsKsisNsy#sy#sy#sy#sy#}", "budget_bytes",
+                         (count)options->tiers[0].capacity_bytes, "margin_bytes",
+                         (count)options->margin_bytes, "strategy", (int)options->strategy,
+                         "knows_the_disk", PyBool_FromLong(knows_the_disk),
+                         TABLE("tiers", options->tiers, options->tier_count),
+                         TABLE("points", trace->points, trace->point_count),
+                         TABLE("pieces", trace->pieces, trace->piece_count),
+                         TABLE("uses", trace->uses, trace->use_count),
+                         TABLE("samples", step->samples, trace->point_count));
 }
 
 static PyObject *last_step(PyObject *Py_UNUSED(module), PyObject *arguments) {

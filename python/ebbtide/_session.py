@@ -29,6 +29,7 @@ from ._pager.policy import PLANNED, Policy, Size, place
 from ._trace.file import write_trace
 from ._trace.picture import write_picture
 from ._trace.report import Report
+from ._trace.trace import unpacked
 
 _ENGINES = {"auto": 0, "io_uring": 1, "threads": 2}
 
@@ -185,7 +186,7 @@ class Session:
     def save_trace(self, path: PathName) -> None:
         """Write the last step to a file that Perfetto opens and `ebbtide plan` predicts from."""
         self._check_open()
-        step = self._memory.last_step()
+        step = unpacked(self._memory.last_step())
         if not step["knows_the_disk"]:  # too little has moved, and a prediction needs its rates
             *_, write_rate, read_rate = _native.examine_folder(self._folders[0])
             capacity_bytes, _, _, handling = step["tiers"][-1]
@@ -195,7 +196,7 @@ class Session:
     def save_picture(self, path: PathName) -> None:
         """Draw the last step as SVG: memory by role against the budget, transfers, stalls."""
         self._check_open()
-        write_picture(self._memory.last_step(), path)
+        write_picture(unpacked(self._memory.last_step()), path)
 
     def close(self) -> None:
         """End the budget and give up the swap space. The model and the optimizer keep working."""

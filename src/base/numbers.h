@@ -32,6 +32,10 @@ static inline size_t ebb_round_up(size_t value, size_t unit) {
     return ebb_divide_up(value, unit) * unit;
 }
 
+static inline size_t ebb_in_mib(size_t size_bytes) {
+    return ebb_divide_up(size_bytes, EBB_MIB);
+}
+
 static inline size_t ebb_dtype_bytes(ebb_dtype dtype) {
     return dtype == EBB_F32 ? 4 : 2;
 }

@@ -13,17 +13,12 @@ typedef enum turn {
     RELEASE,
     FETCH,
     FETCH_FOR_NEXT_STEP,
-    AWAIT,
     TURN_COUNT
 } turn;
 
 static const ebb_action_kind KINDS[TURN_COUNT] = {
-    [WRITE] = EBB_START_EVICTION,
-    [UNHURRIED_WRITE] = EBB_START_EVICTION,
-    [RELEASE] = EBB_RELEASE,
-    [FETCH] = EBB_START_FETCH,
-    [FETCH_FOR_NEXT_STEP] = EBB_START_FETCH,
-    [AWAIT] = EBB_AWAIT_FETCH,
+    [WRITE] = EBB_START_EVICTION, [UNHURRIED_WRITE] = EBB_START_EVICTION,  [RELEASE] = EBB_RELEASE,
+    [FETCH] = EBB_START_FETCH,    [FETCH_FOR_NEXT_STEP] = EBB_START_FETCH,
 };
 
 /* A counting sort: the first pass, without `actions`, counts each turn of each point. */
@@ -63,7 +58,6 @@ static void add_all(const sorter *self) {
         if (ebb_draft_fetches(draft, stay)) {
             int32_t start = stay->first - draft->moves[stay->previous].fetch_ahead;
             add(self, stay->previous, start, start < 0 ? FETCH_FOR_NEXT_STEP : FETCH);
-            add(self, stay->previous, stay->first, AWAIT);
         }
     }
 }

@@ -1,5 +1,7 @@
 /* The traffic that follows from a choice of gaps, as a fluid: where the link falls behind, and how
  * much memory it takes to hide the transfers. */
+#include <math.h>
+
 #include "plan/draft.h"
 #include "plan/link.h"
 
@@ -7,14 +9,6 @@
 #define RELIABLE_SHARE 0.8
 /* A backlog of more than this share of the room is congestion. */
 #define BUFFER_SHARE 0.5
-
-static double least(double a, double b) {
-    return a < b ? a : b;
-}
-
-static double most(double a, double b) {
-    return a > b ? a : b;
-}
 
 /* Two laps settle what wraps around the cycle. */
 static void find_dirty_gaps(ebb_draft *draft) {
@@ -122,13 +116,13 @@ static void size_buffer(ebb_draft *draft, ebb_direction line, int64_t congested_
         double room_bytes = (double)ebb_lesser(ebb_draft_room_bytes(draft, point),
                                                flow->calm_in ? congested_bytes : INT64_MAX);
         own_bytes += (double)(writes ? joining->written_bytes : joining->needed_bytes);
-        own_bytes = least(own_bytes, room_bytes);
-        all_bytes = least(all_bytes + ebb_draft_link_ns(draft, joining) * bytes_per_ns, room_bytes);
+        own_bytes = fmin(own_bytes, room_bytes);
+        all_bytes = fmin(all_bytes + ebb_draft_link_ns(draft, joining) * bytes_per_ns, room_bytes);
         *(writes ? &flow->write_behind_bytes : &flow->read_ahead_bytes) = (int64_t)own_bytes;
 
         double moved_bytes = RELIABLE_SHARE * bytes_per_ns * compute_ns(draft, point);
-        all_bytes = most(all_bytes - moved_bytes, 0);
-        own_bytes = most(least(own_bytes, all_bytes), own_bytes - moved_bytes / 2);
+        all_bytes = fmax(all_bytes - moved_bytes, 0);
+        own_bytes = fmax(fmin(own_bytes, all_bytes), own_bytes - moved_bytes / 2);
     }
 }
 

@@ -37,8 +37,7 @@ typedef enum ebb_action_kind {
     EBB_START_EVICTION, /* start writing; left out where the tier has a clean copy. The piece
                          * may still be read, and must stay, until its release */
     EBB_RELEASE,        /* wait for that write, and free the piece's memory */
-    EBB_START_FETCH,    /* take memory, and start reading */
-    EBB_AWAIT_FETCH
+    EBB_START_FETCH     /* take memory, and start reading; the use waits for it */
 } ebb_action_kind;
 
 typedef struct ebb_action {

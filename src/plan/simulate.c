@@ -236,8 +236,6 @@ static ebb_status act(simulation *sim, const ebb_action *action) {
         return release(sim, piece, action->tier);
     case EBB_START_FETCH:
         return start_fetch(sim, piece, action->tier);
-    case EBB_AWAIT_FETCH:
-        return demand(sim, piece);
     default:
         return refuse(sim, piece, "has an action of an unknown kind");
     }

@@ -6,13 +6,12 @@
 
 /* One point, as it really ran. The sizes are those at its start. */
 typedef struct ebb_sample {
-    uint64_t start_ns; /* from the start of the step */
     uint64_t duration_ns;
-    uint64_t stall_ns;                       /* of that, spent waiting for transfers */
-    uint64_t resident_bytes[EBB_ROLE_COUNT]; /* in the first tier, those in flight included */
-    uint64_t unmovable_bytes;
+    uint64_t stall_ns;   /* of that, spent waiting for transfers */
     uint64_t read_bytes; /* into the first tier, counted from any origin */
     uint64_t written_bytes;
+    uint64_t unmovable_bytes;
+    uint64_t resident_bytes[EBB_ROLE_COUNT]; /* in the first tier, those in flight included */
 } ebb_sample;
 
 typedef struct ebb_step_trace {

@@ -143,10 +143,7 @@ ebb_status ebb_tracer_copy(const ebb_tracer *tracer, const ebb_plan_options *opt
         return ebb_out_of_memory("a trace");
     }
     char *end = (char *)(*step + 1);
-    ebb_sample *samples = copy_array(&tracer->samples, sizeof(ebb_sample), &end);
-    for (size_t i = 1; i < trace.point_count; i++) {
-        samples[i].start_ns = samples[i - 1].start_ns + samples[i - 1].duration_ns;
-    }
+    const ebb_sample *samples = copy_array(&tracer->samples, sizeof(ebb_sample), &end);
     trace.points = copy_array(&tracer->points, sizeof(ebb_point), &end);
     trace.pieces = copy_array(&tracer->pieces, sizeof(ebb_traced_piece), &end);
     trace.uses = copy_array(&tracer->uses, sizeof(ebb_use), &end);

@@ -11,7 +11,7 @@ from .. import _native
 from .._base.errors import BudgetError
 from .._base.sizes import format_size, parse_size
 from .._trace.file import read_trace
-from .._trace.trace import PHASES, Tier, Trace
+from .._trace.trace import PHASES, Tier, Trace, packed
 
 # Of more RAM, a GPU's plan gets this much. See ebb_device_ram_bytes().
 _PLANNED_SHARE_OF_RAM = 45 / 64
@@ -89,7 +89,7 @@ def _reserve_bytes(trace: Trace) -> int:
 
 
 def _least_budget(trace: Trace) -> tuple[int, str]:
-    need_bytes, point = _native.plan_need(trace.points, trace.pieces, trace.uses)
+    need_bytes, point = _native.plan_need(trace.tables)
     return need_bytes + _reserve_bytes(trace), PHASES[trace.points[point].phase]
 
 
@@ -110,8 +110,8 @@ def _predicted(trace: Trace, setting: _Setting) -> _Outcome:
             read_bytes_per_s=min(setting.disk.read_bytes_per_s, ram.read_bytes_per_s),
             write_bytes_per_s=min(setting.disk.write_bytes_per_s, ram.write_bytes_per_s),
         )
-    tables = trace.points, trace.pieces, trace.uses
-    return _Outcome(*_native.plan_forecast(*tables, tiers, trace.margin_bytes, trace.strategy))
+    options = packed("tiers", tiers), trace.margin_bytes, trace.strategy
+    return _Outcome(*_native.plan_forecast(trace.tables, *options))
 
 
 def _cells(trace: Trace, heading: str, setting: _Setting, outcome: _Outcome) -> dict[str, str]:

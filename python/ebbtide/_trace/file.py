@@ -42,7 +42,7 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
         if type(version) is not int or version < 1:
             raise ValueError("it has no format version")
         trace = Trace.from_data(section)
-        _native.plan_need(trace.points, trace.pieces, trace.uses)
+        _native.plan_need(trace.tables)
     except ValueError as problem:
         raise ValueError(f"{path} is damaged: {problem}") from None
     return trace

@@ -1,6 +1,7 @@
 """The trace of one step: the planner's input, and what was measured at each point."""
 
-from collections.abc import Mapping
+import struct
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -9,6 +10,10 @@ from typing import Any, NamedTuple
 PHASES = ("forward", "backward", "update")
 FORWARD, BACKWARD, UPDATE = range(3)
 MEMORY_KINDS = ("unmovable", "activations", "parameters", "gradients", "optimizer state")
+
+
+# The C structs of the tables.
+_LAYOUTS = {"tiers": "Qddd", "points": "QQI0Q", "pieces": "QII", "uses": "5I", "samples": "9Q"}
 
 
 class Tier(NamedTuple):
@@ -111,6 +116,11 @@ class Trace:
         return "link" if self.is_of_device else "disk"
 
     @property
+    def tables(self) -> tuple[bytes, ...]:
+        """For the planner."""
+        return tuple(packed(name, getattr(self, name)) for name in ("points", "pieces", "uses"))
+
+    @property
     def step_ns(self) -> int:
         return self.samples[-1].start_ns
 
@@ -135,6 +145,24 @@ class Trace:
                 spans.append(Span(name, sample.start_ns, later.start_ns))
             spans[-1] = Span(name, spans[-1].start_ns, later.start_ns)
         return spans
+
+
+def packed(table: str, rows: Iterable[tuple[float, ...]]) -> bytes:
+    try:
+        return b"".join(struct.pack(_LAYOUTS[table], *row) for row in rows)
+    except struct.error:
+        raise ValueError(f"a number among the {table} is too large") from None
+
+
+def unpacked(step: dict[str, Any]) -> dict[str, Any]:
+    """The scheduler's last step, with its tables as a trace file has them."""
+    tables = {name: list(struct.iter_unpack(_LAYOUTS[name], step[name])) for name in _LAYOUTS}
+    origin, samples, start_ns = Sample(*tables["samples"][0]), [], 0
+    for duration_ns, stall_ns, read_bytes, written_bytes, *sizes in tables["samples"]:
+        traffic = read_bytes - origin.read_bytes, written_bytes - origin.written_bytes
+        samples.append((start_ns, stall_ns, *traffic, *sizes))
+        start_ns += duration_ns
+    return step | tables | {"samples": [*samples, samples[-1]]}  # the last point takes no time
 
 
 def _is_number(value: object, kind: type) -> bool:

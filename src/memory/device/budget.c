@@ -143,10 +143,6 @@ size_t ebb_device_workable_bytes(const ebb_device *device, size_t need_bytes) {
     return ebb_round_up(need_bytes + need_bytes / 25 + margin_bytes + budget->page_bytes, EBB_MIB);
 }
 
-static size_t in_mib(size_t size_bytes) {
-    return ebb_divide_up(size_bytes, EBB_MIB);
-}
-
 static ebb_status check_device(const ebb_device *device) {
     const ebb_device_budget *budget = &device->budget;
     if (budget->need_bytes <= budget->total_bytes) {
@@ -155,8 +151,8 @@ static ebb_status check_device(const ebb_device *device) {
     return ebb_fail(EBB_OVER_BUDGET,
                     "the device's budget of %zu MiB cannot be met: %zu MiB could not move at one "
                     "moment. Use device_memory=\"%zuMiB\", or a smaller micro-batch",
-                    in_mib(budget->total_bytes), in_mib(budget->need_bytes),
-                    in_mib(ebb_device_workable_bytes(device, budget->need_bytes)));
+                    ebb_in_mib(budget->total_bytes), ebb_in_mib(budget->need_bytes),
+                    ebb_in_mib(ebb_device_workable_bytes(device, budget->need_bytes)));
 }
 
 static ebb_status check_host(const ebb_device *device) {
@@ -173,7 +169,8 @@ static ebb_status check_host(const ebb_device *device) {
     return ebb_fail(EBB_OVER_BUDGET,
                     "the budget of %zu MiB cannot be met: it leaves less than the %zu MiB that "
                     "copies from the device need. Use memory=\"%zuMiB\"",
-                    in_mib(host.budget_bytes), in_mib(least_bytes), in_mib(workable_bytes));
+                    ebb_in_mib(host.budget_bytes), ebb_in_mib(least_bytes),
+                    ebb_in_mib(workable_bytes));
 }
 
 ebb_status ebb_device_check_budgets(ebb_sched *sched) {

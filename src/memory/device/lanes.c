@@ -77,8 +77,7 @@ bool ebb_device_copy(ebb_device *device, ebb_lane *lane, const ebb_segment *segm
 double ebb_device_lane_rate(ebb_device *device, ebb_lane *lane) {
     ebb_probe *probe = &lane->probe;
     read_probe(device, probe);
-    bool measured = probe->total_bytes >= device->segment_bytes && probe->total_ns > 0;
-    return measured ? 1e9 * (double)probe->total_bytes / (double)probe->total_ns : 0;
+    return ebb_per_second(probe->total_bytes, device->segment_bytes, probe->total_ns);
 }
 
 /* A second failure means a dead context, in which nothing runs any more. */

@@ -17,13 +17,12 @@ static bool in_parallel_region(void) {
 #endif
 }
 
-/* An operator allocates before it computes, so on the model thread's thread nothing is being
+/* An operator allocates before it computes, so on the model thread nothing is being
  * written and live blocks may leave. Not so while a model is being loaded, perhaps by other
  * threads' system calls. */
 static ebb_reach allocator_reach(const ebb_ram *ram) {
-    bool safe =
-        ram->sched.training && ebb_sched_on_model_thread(&ram->sched) && !in_parallel_region();
-    return safe ? EBB_REACH_ALL : EBB_REACH_ACTIVATIONS;
+    return ram->sched.training && !in_parallel_region() ? ebb_thread_reach(ram)
+                                                        : EBB_REACH_ACTIVATIONS;
 }
 
 /* What is allocated between steps may stay for good, and cannot be moved later. Where memory is
@@ -37,7 +36,6 @@ static bool has_room_for_loose(ebb_ram *ram, size_t size_bytes) {
 }
 
 static ebb_ram_block *allocate(ebb_ram *ram, size_t size_bytes) {
-
     ebb_store *store = &ram->store;
     size_t padded_bytes = ebb_store_padded_bytes(store, size_bytes);
     bool loose = ram->sched.activity == EBB_IDLE;
@@ -124,9 +122,7 @@ static ebb_status copy_in(ebb_ram *ram, ebb_ram_block *block, char *storage, con
             ebb_min(size_bytes, (size_t)(chunk->address + chunk->base.size_bytes - storage));
         EBB_TRY(ebb_sched_heed_interrupt(&ram->sched));
         ebb_observe(ram, 0);
-        (void)ebb_sched_make_room(&ram->sched, chunk->base.size_bytes,
-                                  ebb_sched_on_model_thread(&ram->sched) ? EBB_REACH_ALL
-                                                                         : EBB_REACH_ACTIVATIONS);
+        (void)ebb_sched_make_room(&ram->sched, chunk->base.size_bytes, ebb_thread_reach(ram));
         EBB_TRY(ebb_sched_raise(&ram->sched));
         ebb_store_populate(&ram->store, chunk);
         memcpy(storage + start, source + start, end - start);
@@ -174,7 +170,10 @@ static ebb_status clear_room(ebb_ram *ram, size_t size_bytes) {
     return EBB_OK;
 }
 
-static ebb_status vacate(ebb_ram *ram) {
+static ebb_status vacate_a_share(ebb_ram *ram) {
+    if (ebb_sched_is_inside(&ram->sched)) {
+        return EBB_OK;
+    }
     if (!ram->sched.training) {
         ebb_os_memory_trim_heap(); /* a tensor that has just moved in leaves a hole there */
     }
@@ -185,12 +184,6 @@ static ebb_status vacate(ebb_ram *ram) {
     return ebb_sched_raise(&ram->sched);
 }
 
-ebb_status ebb_ram_vacate(ebb_ram *ram) {
-    ebb_sched_lock(&ram->sched);
-    bool allowed = ebb_sched_on_model_thread(&ram->sched) && !ebb_sched_is_inside(&ram->sched);
-    return ebb_sched_unlock(&ram->sched, allowed ? vacate(ram) : EBB_OK);
-}
-
 static ebb_status vacate_bytes(ebb_ram *ram, size_t size_bytes) {
     ebb_observe(ram, 0);
     ebb_status status = clear_room(ram, size_bytes);
@@ -198,11 +191,13 @@ static ebb_status vacate_bytes(ebb_ram *ram, size_t size_bytes) {
     return status == EBB_OK ? ebb_sched_raise(&ram->sched) : status;
 }
 
-ebb_status ebb_ram_vacate_bytes(ebb_ram *ram, size_t size_bytes) {
+ebb_status ebb_ram_vacate(ebb_ram *ram, size_t size_bytes) {
+    ebb_status status = EBB_OK;
     ebb_sched_lock(&ram->sched);
-    return ebb_sched_unlock(&ram->sched, ebb_sched_on_model_thread(&ram->sched)
-                                             ? vacate_bytes(ram, size_bytes)
-                                             : EBB_OK);
+    if (ebb_sched_on_model_thread(&ram->sched)) {
+        status = size_bytes ? vacate_bytes(ram, size_bytes) : vacate_a_share(ram);
+    }
+    return ebb_sched_unlock(&ram->sched, status);
 }
 
 bool ebb_ram_is_crowded(ebb_ram *ram) {

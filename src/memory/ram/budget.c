@@ -3,10 +3,6 @@
 
 #define TRIM_AFTER_BYTES (8 * EBB_MIB)
 
-static size_t mib(size_t size_bytes) {
-    return ebb_divide_up(size_bytes, EBB_MIB);
-}
-
 static bool measure(ebb_ram *ram, ebb_usage *usage) {
     ebb_status status = ebb_os_process_usage(&ram->store.process, usage);
     ebb_defer(ram, status);
@@ -73,33 +69,37 @@ void ebb_observe(ebb_ram *ram, size_t coming_bytes) {
     ebb_pages_trim(pages, pages->limit_bytes);
 }
 
-size_t ebb_unmovable_bytes(const ebb_ram *ram) {
+static size_t unmovable_bytes(const ebb_ram *ram) {
     return ebb_pages_used_bytes(&ram->store.pages) - ebb_bytes_in(ram->store.roles, EBB_IN_RAM);
+}
+
+size_t ebb_fixed_bytes(const ebb_ram *ram) {
+    return unmovable_bytes(ram) + ram->sched.queue_bytes[EBB_QUEUE_FIXED];
 }
 
 ebb_occupancy ebb_ram_occupancy(const ebb_sched *sched) {
     const ebb_ram *ram = ebb_ram_of(sched);
     const ebb_pages *pages = &ram->store.pages;
-    return (ebb_occupancy){ebb_pages_used_bytes(pages), pages->limit_bytes,
-                           ebb_unmovable_bytes(ram)};
+    return (ebb_occupancy){ebb_pages_used_bytes(pages), pages->limit_bytes, unmovable_bytes(ram)};
 }
 
-void ebb_note_usage(ebb_ram *ram) {
+void ebb_note_need(ebb_ram *ram, size_t spare_bytes) {
     ebb_budget *budget = &ram->budget;
-    if (ram->sched.activity == EBB_IDLE) {
-        return;
-    }
-    size_t unmovable_bytes = ebb_unmovable_bytes(ram);
-    size_t need_bytes =
-        budget->other_bytes + unmovable_bytes + ram->sched.queue_bytes[EBB_QUEUE_FIXED];
+    size_t need_bytes = ebb_excess(budget->other_bytes, spare_bytes) + ebb_fixed_bytes(ram);
     budget->need_bytes = ebb_max(budget->need_bytes, need_bytes);
     budget->need_peak_bytes = ebb_max(budget->need_peak_bytes, need_bytes);
     budget->peak_bytes =
         ebb_max(budget->peak_bytes, budget->other_bytes + ram->store.pages.held_bytes);
+}
 
+void ebb_note_usage(ebb_ram *ram) {
+    if (ram->sched.activity == EBB_IDLE) {
+        return;
+    }
+    ebb_note_need(ram, 0);
     ebb_point *point = ebb_tracer_point(&ram->sched.tracer);
     if (point && ram->sched.activity != EBB_EVALUATING) {
-        point->unmovable_bytes = ebb_max(point->unmovable_bytes, unmovable_bytes);
+        point->unmovable_bytes = ebb_max(point->unmovable_bytes, unmovable_bytes(ram));
     }
 }
 
@@ -121,7 +121,7 @@ void ebb_ram_end_step(ebb_sched *sched) {
 
 /* Later steps and other runs differ a little from the one measured. */
 size_t ebb_workable_budget(const ebb_budget *budget, size_t need_bytes) {
-    return mib(need_bytes + need_bytes / 25 + budget->margin_bytes) * EBB_MIB;
+    return ebb_in_mib(need_bytes + need_bytes / 25 + budget->margin_bytes) * EBB_MIB;
 }
 
 ebb_status ebb_ram_check_budget(ebb_sched *sched) {
@@ -135,8 +135,9 @@ ebb_status ebb_ram_check_budget(ebb_sched *sched) {
                     "the budget of %zu MiB cannot be met: %zu MiB could not move at one moment "
                     "(%zu MiB of that is Python, libraries and small tensors). Use "
                     "memory=\"%zuMiB\", or a smaller micro-batch",
-                    mib(budget->total_bytes), mib(need_bytes), mib(budget->other_bytes),
-                    mib(ebb_workable_budget(budget, need_bytes)));
+                    ebb_in_mib(budget->total_bytes), ebb_in_mib(need_bytes),
+                    ebb_in_mib(budget->other_bytes),
+                    ebb_in_mib(ebb_workable_budget(budget, need_bytes)));
 }
 
 /* What swap space would hold if everything left memory. In the first step most of that does not
@@ -165,8 +166,8 @@ void ebb_ram_explain(ebb_sched *sched, ebb_status status) {
             0,
             "%s. Training needs up to about %zu MiB of swap space%s, and has %zu MiB so "
             "far. Nothing was lost",
-            ebb_last_error(), mib(most_swap_bytes(ram)),
+            ebb_last_error(), ebb_in_mib(most_swap_bytes(ram)),
             sched->training ? "" : " besides its activations",
-            mib(ram->store.space.reserved_bytes));
+            ebb_in_mib(ram->store.space.reserved_bytes));
     }
 }

@@ -54,6 +54,11 @@ static inline ebb_ram *ebb_ram_of(const ebb_sched *sched) {
     return (ebb_ram *)sched;
 }
 
+/* Only the model thread can send live blocks away. */
+static inline ebb_reach ebb_thread_reach(const ebb_ram *ram) {
+    return ebb_sched_on_model_thread(&ram->sched) ? EBB_REACH_ALL : EBB_REACH_ACTIVATIONS;
+}
+
 /* Keeps a failure for the model thread's next hook to raise. */
 static inline void ebb_defer(ebb_ram *ram, ebb_status status) {
     (void)ebb_sched_ok(&ram->sched, status);
@@ -72,7 +77,11 @@ void ebb_observe(ebb_ram *ram, size_t coming_bytes);
 /* Notes the peaks, after the pool has grown or more has been held. */
 void ebb_note_usage(ebb_ram *ram);
 
-size_t ebb_unmovable_bytes(const ebb_ram *ram);
+/* The same apart from the trace, as if the rest of the process could give up `spare_bytes`. */
+void ebb_note_need(ebb_ram *ram, size_t spare_bytes);
+
+/* The part of the pool that cannot move now. */
+size_t ebb_fixed_bytes(const ebb_ram *ram);
 size_t ebb_workable_budget(const ebb_budget *budget, size_t need_bytes);
 
 ebb_occupancy ebb_ram_occupancy(const ebb_sched *sched);

@@ -69,12 +69,10 @@ bool ebb_ram_declare(ebb_ram *ram, const void *storage, ebb_identity identity);
 ebb_status ebb_ram_make(ebb_ram *ram, size_t size_bytes, const void *source,
                         const ebb_identity *identity, void **storage);
 
-/* Frees part of the budget for code that will allocate and touch tensors without hooks. */
-ebb_status ebb_ram_vacate(ebb_ram *ram);
-
-/* Gives this much of the budget back to the system, or all that can leave, for code that will grow
- * the C heap without hooks. Inside the model too. */
-ebb_status ebb_ram_vacate_bytes(ebb_ram *ram, size_t size_bytes);
+/* For code that will allocate without hooks: gives this much of the budget back to the system, or
+ * all that can leave. With 0 it frees a share, but only between passes and where memory is short.
+ */
+ebb_status ebb_ram_vacate(ebb_ram *ram, size_t size_bytes);
 
 /* Whether memory is short, and holds take so much of it that further ones should wait. */
 bool ebb_ram_is_crowded(ebb_ram *ram);

@@ -2,28 +2,21 @@
 
 #include "memory/ram/internal.h"
 
-static size_t fixed_pool_bytes(const ebb_ram *ram) {
-    return ebb_unmovable_bytes(ram) + ram->sched.queue_bytes[EBB_QUEUE_FIXED];
-}
-
 static ebb_share share(ebb_ram *ram, size_t held_bytes, size_t coming_bytes) {
     const ebb_budget *budget = &ram->budget;
     ebb_pages *pages = &ram->store.pages;
     ebb_observe(ram, ebb_max(coming_bytes, 1));
-    size_t fixed_bytes = fixed_pool_bytes(ram);
+    size_t fixed_bytes = ebb_fixed_bytes(ram);
     size_t need_bytes = ebb_excess(budget->other_bytes, held_bytes) + fixed_bytes;
     size_t room_bytes = ebb_excess(budget->total_bytes, need_bytes + budget->margin_bytes);
-    /* Tensors of the host that can move keep a part. Only the model thread can send live ones away.
-     */
+    /* Tensors of the host that can move keep a part. */
     size_t movable_bytes = ebb_excess(ebb_pages_used_bytes(pages), fixed_bytes);
     size_t kept_bytes = ebb_sched_on_model_thread(&ram->sched)
                             ? ebb_min(movable_bytes, room_bytes / 4)
                             : movable_bytes;
     size_t share_bytes = ebb_excess(room_bytes, kept_bytes);
     if (coming_bytes > 0 && held_bytes + coming_bytes <= share_bytes) {
-        (void)ebb_sched_make_room(&ram->sched, coming_bytes,
-                                  ebb_sched_on_model_thread(&ram->sched) ? EBB_REACH_ALL
-                                                                         : EBB_REACH_ACTIVATIONS);
+        (void)ebb_sched_make_room(&ram->sched, coming_bytes, ebb_thread_reach(ram));
         ebb_pages_trim(pages, ebb_excess(pages->limit_bytes, coming_bytes));
     }
     return (ebb_share){share_bytes, ebb_workable_budget(budget, need_bytes), budget->total_bytes};
@@ -37,21 +30,12 @@ ebb_share ebb_ram_share(ebb_ram *ram, size_t held_bytes, size_t coming_bytes) {
     return found;
 }
 
-static void note_need(ebb_ram *ram, size_t spare_bytes) {
-    ebb_budget *budget = &ram->budget;
-    size_t need_bytes = ebb_excess(budget->other_bytes, spare_bytes) + fixed_pool_bytes(ram);
-    budget->need_bytes = ebb_max(budget->need_bytes, need_bytes);
-    budget->need_peak_bytes = ebb_max(budget->need_peak_bytes, need_bytes);
-    budget->peak_bytes =
-        ebb_max(budget->peak_bytes, budget->other_bytes + ram->store.pages.held_bytes);
-}
-
 ebb_share ebb_ram_watch(ebb_ram *ram, size_t held_bytes, size_t least_bytes) {
     ebb_share found = {.most_bytes = SIZE_MAX};
     ebb_sched_lock(&ram->sched);
     if (ram->sched.is_open) {
         found = share(ram, held_bytes, 0);
-        note_need(ram, ebb_excess(held_bytes, least_bytes));
+        ebb_note_need(ram, ebb_excess(held_bytes, least_bytes));
     }
     (void)ebb_sched_unlock(&ram->sched, EBB_OK);
     return found;

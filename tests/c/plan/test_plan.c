@@ -61,7 +61,6 @@ static void two_blocks_leave_and_return_as_room_allows(void **state) {
     ebb_plan_options options = memory_and_disk(1000, 1000);
     assert_points(&step, &options, EBB_START_EVICTION, "00");
     assert_points(&step, &options, EBB_START_FETCH, "56");
-    assert_points(&step, &options, EBB_AWAIT_FETCH, "77");
     assert_int_equal(forecast_of(&step.trace, &options).stall_ns, 0);
 
     /* At 1.5 s a block, the 500 waits for the first to be gone, and the 700 for the second. */

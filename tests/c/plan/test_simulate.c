@@ -7,7 +7,7 @@
 enum {
     CHANGED, /* written at point 0 */
     FROZEN,  /* read at point 3 */
-    ACTION_COUNT = 7
+    ACTION_COUNT = 5
 };
 
 typedef struct scene {
@@ -24,11 +24,10 @@ static int set_up(void **state) {
     static scene self;
     self = (scene){.options = memory_and_disk(200, 1000),
                    .actions = {{0, FROZEN, EBB_RELEASE, 1},
-                               {0, CHANGED, EBB_AWAIT_FETCH, 1},
+
                                {2, CHANGED, EBB_START_EVICTION, 1},
                                {2, CHANGED, EBB_RELEASE, 1},
                                {2, FROZEN, EBB_START_FETCH, 1},
-                               {3, FROZEN, EBB_AWAIT_FETCH, 1},
                                {4, CHANGED, EBB_START_FETCH, 1}},
                    .action_count = ACTION_COUNT};
     for (int i = 0; i < 5; i++) {
@@ -85,7 +84,7 @@ static void a_fetch_with_no_room_waits_for_the_write(void **state) {
 
 static void writes_end_before_the_user_runs_unless_they_are_of_activations(void **state) {
     scene *self = *state;
-    self->actions[4].point = 3;
+    self->actions[3].point = 3;
     self->step.points[1].unmovable_bytes = 0;
     self->step.points[3].phase = EBB_PHASE_BACKWARD;
     assert_ok(simulate(self));
@@ -121,13 +120,13 @@ static void assert_wrong(scene *self, size_t index, ebb_action action, const cha
 
 static void wrong_plans_are_refused(void **state) {
     scene *self = *state;
-    assert_wrong(self, 2, (ebb_action){2, CHANGED, EBB_AWAIT_FETCH, 1}, "dropped unwritten");
-    assert_wrong(self, 3, (ebb_action){2, FROZEN, EBB_RELEASE, 1}, "released while it is absent");
-    assert_wrong(self, 4, (ebb_action){3, FROZEN, EBB_AWAIT_FETCH, 1}, "needed but absent");
+    assert_wrong(self, 1, (ebb_action){2, CHANGED, EBB_RELEASE, 1}, "dropped unwritten");
+    assert_wrong(self, 2, (ebb_action){2, FROZEN, EBB_RELEASE, 1}, "released while it is absent");
+    assert_wrong(self, 3, (ebb_action){4, FROZEN, EBB_START_FETCH, 1}, "needed but absent");
     assert_wrong(self, 1, (ebb_action){0, CHANGED, EBB_START_FETCH, 1}, "from where it is not");
     assert_wrong(self, 1, (ebb_action){0, FROZEN, EBB_START_EVICTION, 1}, "written out while");
-    assert_wrong(self, 6, (ebb_action){4, FROZEN, EBB_AWAIT_FETCH, 1}, "does not end the step");
-    assert_wrong(self, 6, (ebb_action){1, CHANGED, EBB_START_FETCH, 1}, "out of order");
+    assert_wrong(self, 4, (ebb_action){4, FROZEN, EBB_START_EVICTION, 1}, "does not end the step");
+    assert_wrong(self, 4, (ebb_action){1, CHANGED, EBB_START_FETCH, 1}, "out of order");
     assert_wrong(self, 0, (ebb_action){0, 2, EBB_RELEASE, 1}, "names no piece");
     assert_wrong(self, 0, (ebb_action){0, FROZEN, EBB_RELEASE, 2}, "or lower tier");
     self->start_tiers[FROZEN] = 2;

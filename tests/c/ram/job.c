@@ -126,7 +126,7 @@ static ebb_status build_layer(job *self, size_t index) {
         PERSIST(ebb_ram_make(self->ram, size_bytes, NULL, &identity, &made));
         state[array] = made;
     }
-    PERSIST(ebb_ram_vacate(self->ram));
+    PERSIST(ebb_ram_vacate(self->ram, 0));
     return EBB_OK;
 }
 

@@ -204,9 +204,9 @@ static void room_can_be_given_back_inside_the_model(void **state) {
     open_job(TIGHT_BYTES, 0);
     assert_ok(job_forward(&current));
     assert_true(current.ram->store.pages.held_bytes > 8 * EBB_MIB);
-    assert_ok(ebb_ram_vacate_bytes(current.ram, TIGHT_BYTES - 8 * EBB_MIB));
+    assert_ok(ebb_ram_vacate(current.ram, TIGHT_BYTES - 8 * EBB_MIB));
     assert_in_range(current.ram->store.pages.held_bytes, 1, 8 * EBB_MIB);
-    assert_ok(ebb_ram_vacate_bytes(current.ram, EBB_GIB));
+    assert_ok(ebb_ram_vacate(current.ram, EBB_GIB));
     assert_int_equal(current.ram->store.pages.held_bytes, 0);
     assert_ok(job_backward(&current));
     (void)close_and_digest();
@@ -218,7 +218,7 @@ static void a_chunk_that_never_stops_changing_stays_and_the_others_leave(void **
     assert_ok(job_forward(&current));
     restless = current.layers[JOB_MOST_LAYERS - 1].state[0];
     *restless += 1;
-    assert_ok(ebb_ram_vacate_bytes(current.ram, EBB_GIB));
+    assert_ok(ebb_ram_vacate(current.ram, EBB_GIB));
     restless = NULL;
     assert_int_equal(current.ram->store.pages.held_bytes, 2 * EBB_MIB);
     (void)close_and_digest();
@@ -257,7 +257,7 @@ static void a_stopped_hold_fails_though_its_stopper_has_brought_all_back(void **
     (void)state;
     open_job(TIGHT_BYTES, 0);
     assert_ok(job_forward(&current));
-    assert_ok(ebb_ram_vacate_bytes(current.ram, EBB_GIB));
+    assert_ok(ebb_ram_vacate(current.ram, EBB_GIB));
     ebb_range weights = {current.layers[0].state[0], 0, WEIGHTS * sizeof(float)};
     ebb_hold *hold = NULL;
     ebb_watch outer = ebb_watch_exchange((ebb_watch){.should_stop = close_and_stop});

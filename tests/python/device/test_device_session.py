@@ -247,12 +247,10 @@ def test_the_report_has_the_devices_rows():
 
 
 def test_the_report_advises_another_mode():
-    roles = [dict.fromkeys(ebbtide._trace.report.DeviceRoleReport.__annotations__, 0)] * 4
-    totals = dict.fromkeys(ebbtide._trace.report.DeviceReport.__annotations__, 0)
-    for name in ("name", "optimizer_mode", "favored_optimizer_mode"):
-        del totals[name]
-    assert "favor" not in str(ebbtide._trace.report.device_report("", totals, roles, (1, 1)))
-    advised = str(ebbtide._trace.report.device_report("", totals, roles, (0, 2)))
+    with open_session("1GiB") as session:
+        report = session.report().device
+    assert "favor" not in str(report)
+    advised = str(dataclasses.replace(report, favored_optimizer_mode="host"))
     assert 'favor Policy(optimizer_mode="host") over "planned"' in advised
 
 

@@ -185,7 +185,8 @@ static void spoil(ebb_chunk *chunk) {
 
 /* Without the trap, a chunk that is changed during its write and changed back afterwards would
  * match its checksum while its copy does not. */
-static ebb_status start_write(ebb_store *store, ebb_chunk *chunk) {
+ebb_status ebb_store_start_write(ebb_store *store, ebb_chunk *chunk) {
+    uint64_t start_ns = ebb_os_now_ns();
     EBB_TRY(claim_extent(store, chunk));
     EBB_TRY(is_reachable(chunk) ? set_trap(chunk) : EBB_OK);
     chunk->checksum = checksum(chunk, chunk->address);
@@ -198,12 +199,7 @@ static ebb_status start_write(ebb_store *store, ebb_chunk *chunk) {
     ebb_list_append(&store->writes, &chunk->write_link);
     chunk->copy = EBB_COPY_CURRENT;
     become_resident(store, chunk, EBB_WRITING);
-    return EBB_OK;
-}
-
-ebb_status ebb_store_start_write(ebb_store *store, ebb_chunk *chunk) {
-    uint64_t start_ns = ebb_os_now_ns();
-    return timed(store, start_ns, start_write(store, chunk));
+    return timed(store, start_ns, EBB_OK);
 }
 
 ebb_status ebb_store_finish_write(ebb_store *store, ebb_chunk *chunk) {
@@ -263,7 +259,8 @@ ebb_status ebb_store_release(ebb_store *store, ebb_chunk *chunk) {
     return timed(store, start_ns, status);
 }
 
-static ebb_status start_fetch(ebb_store *store, ebb_chunk *chunk) {
+ebb_status ebb_store_start_fetch(ebb_store *store, ebb_chunk *chunk) {
+    uint64_t start_ns = ebb_os_now_ns();
     if (chunk->mapping == EBB_MAPPED_SHARED) {
         EBB_TRY(ebb_store_seal(store, chunk));
         EBB_TRY(ebb_store_drop_cache(store));
@@ -275,12 +272,7 @@ static ebb_status start_fetch(ebb_store *store, ebb_chunk *chunk) {
         return status;
     }
     set_state(store, chunk, EBB_FETCHING);
-    return EBB_OK;
-}
-
-ebb_status ebb_store_start_fetch(ebb_store *store, ebb_chunk *chunk) {
-    uint64_t start_ns = ebb_os_now_ns();
-    return timed(store, start_ns, start_fetch(store, chunk));
+    return timed(store, start_ns, EBB_OK);
 }
 
 /* Puts the landing in place of the mapping, with the pages that were written there. */
