@@ -12,8 +12,7 @@ static PyObject *stream_start(PyObject *Py_UNUSED(module), PyObject *arguments) 
     }
     ebb_stream *stream;
     ebb_status status;
-    EBB_WITHOUT_GIL(status =
-                        (create ? ebb_stream_create : ebb_stream_open)(path, size_bytes, &stream));
+    EBB_WITHOUT_GIL(status = ebb_stream_open(path, size_bytes, create, &stream));
     return status == EBB_OK ? PyLong_FromVoidPtr(stream) : ebb_py_raise(status);
 }
 
@@ -26,8 +25,7 @@ static PyObject *stream_move(PyObject *Py_UNUSED(module), PyObject *arguments) {
         return NULL;
     }
     ebb_status status;
-    EBB_WITHOUT_GIL(status = write ? ebb_stream_write(stream, data, size_bytes)
-                                   : ebb_stream_read(stream, data, size_bytes));
+    EBB_WITHOUT_GIL(status = ebb_stream_move(stream, write, data, size_bytes));
     return ebb_py_none_or_raise(status);
 }
 

@@ -1,10 +1,53 @@
 #include "io/backlog.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "base/error.h"
 #include "base/numbers.h"
 #include "os/clock.h"
+
+/* Segment n holds the indices from 2^(n + FIRST_BIT) up to twice that, so an index's highest bit
+ * names its segment, and no ticket is 0. */
+enum {
+    FIRST_BIT = 8
+};
+
+#define GENERATION ((ebb_ticket)1 << 32)
+
+/* The job that has the ticket's index, in whichever generation. NULL if there is none. */
+static ebb_job *job_at(ebb_backlog *backlog, ebb_ticket ticket) {
+    uint32_t index = (uint32_t)ticket;
+    if (index < (1U << FIRST_BIT)) {
+        return NULL;
+    }
+    int bit = 31 - __builtin_clz(index);
+    ebb_job *segment = backlog->segments[bit - FIRST_BIT];
+    return segment ? &segment[index - (1U << bit)] : NULL;
+}
+
+static void add_spare(ebb_backlog *backlog, ebb_job *job) {
+    job->next = backlog->spare;
+    backlog->spare = job;
+    backlog->spare_count++;
+}
+
+static ebb_status provide_spares(ebb_backlog *backlog, size_t count) {
+    while (backlog->spare_count < count) {
+        size_t length = (size_t)1 << (backlog->segment_count + FIRST_BIT);
+        ebb_job *segment =
+            backlog->segment_count < EBB_JOB_SEGMENTS ? calloc(length, sizeof *segment) : NULL;
+        if (!segment) {
+            return ebb_out_of_memory("disk requests");
+        }
+        for (size_t i = 0; i < length; i++) {
+            segment[i].ticket = length + i;
+            add_spare(backlog, &segment[i]);
+        }
+        backlog->segments[backlog->segment_count++] = segment;
+    }
+    return EBB_OK;
+}
 
 static uint32_t in_flight(const ebb_backlog *backlog) {
     return backlog->lines[EBB_READ].in_flight + backlog->lines[EBB_WRITE].in_flight;
@@ -12,6 +55,10 @@ static uint32_t in_flight(const ebb_backlog *backlog) {
 
 static bool any_waiting(const ebb_backlog *backlog) {
     return backlog->lines[EBB_READ].first || backlog->lines[EBB_WRITE].first;
+}
+
+static bool can_start(const ebb_backlog *backlog) {
+    return any_waiting(backlog) && in_flight(backlog) < backlog->most_in_flight;
 }
 
 static bool is_idle(const ebb_backlog *backlog) {
@@ -35,30 +82,42 @@ void ebb_backlog_init(ebb_backlog *backlog, const ebb_stripes *stripes, size_t b
         .stripes = stripes, .block_bytes = block_bytes, .most_in_flight = most_in_flight};
     pthread_mutex_init(&backlog->lock, NULL);
     pthread_cond_init(&backlog->ended, NULL);
+    pthread_cond_init(&backlog->work, NULL);
 }
 
 void ebb_backlog_destroy(ebb_backlog *backlog) {
-    ebb_jobs_free(&backlog->jobs);
+    for (size_t i = 0; i < backlog->segment_count; i++) {
+        free(backlog->segments[i]);
+    }
+    pthread_cond_destroy(&backlog->work);
     pthread_cond_destroy(&backlog->ended);
     pthread_mutex_destroy(&backlog->lock);
 }
 
-static void join_line(ebb_line *line, ebb_job *job) {
-    job->running = job->ticket;
-    *(line->first ? &line->last->next : &line->first) = job;
-    line->last = job;
+static ebb_ticket start_job(ebb_backlog *backlog, const ebb_request *request) {
+    ebb_job *job = backlog->spare;
+    backlog->spare = job->next;
+    backlog->spare_count--;
+    job->ticket += GENERATION;
+    job->unclaimed = true;
+    job->rest = *request;
+    job->failure.errnum = 0;
+    job->next = NULL;
+    if (request->size_bytes > 0) {
+        ebb_line *line = &backlog->lines[request->direction];
+        job->running = job->ticket;
+        *(line->first ? &line->last->next : &line->first) = job;
+        line->last = job;
+    }
+    return job->ticket;
 }
 
 ebb_status ebb_backlog_add(ebb_backlog *backlog, const ebb_request *requests, size_t count,
                            ebb_ticket *tickets, bool *room) {
     pthread_mutex_lock(&backlog->lock);
-    ebb_status status = ebb_jobs_provide(&backlog->jobs, count);
+    ebb_status status = provide_spares(backlog, count);
     for (size_t i = 0; status == EBB_OK && i < count; i++) {
-        ebb_job *job = ebb_jobs_lend(&backlog->jobs, &requests[i]);
-        tickets[i] = job->ticket;
-        if (requests[i].size_bytes > 0) {
-            join_line(&backlog->lines[requests[i].direction], job);
-        }
+        tickets[i] = start_job(backlog, &requests[i]);
     }
     *room = in_flight(backlog) < backlog->most_in_flight;
     pthread_mutex_unlock(&backlog->lock);
@@ -97,9 +156,12 @@ static ebb_transfer cut_transfer(const ebb_backlog *backlog, ebb_line *line) {
     return transfer;
 }
 
-bool ebb_backlog_take(ebb_backlog *backlog, ebb_transfer *transfer) {
+bool ebb_backlog_take(ebb_backlog *backlog, bool wait, ebb_transfer *transfer) {
     pthread_mutex_lock(&backlog->lock);
-    bool taken = any_waiting(backlog) && in_flight(backlog) < backlog->most_in_flight;
+    while (wait && !backlog->closed && !can_start(backlog)) {
+        pthread_cond_wait(&backlog->work, &backlog->lock);
+    }
+    bool taken = can_start(backlog);
     if (taken) {
         count_busy_time(backlog);
         backlog->served_last = whose_turn(backlog);
@@ -134,37 +196,44 @@ void ebb_backlog_finish(ebb_backlog *backlog, const ebb_transfer *transfer) {
     if (job_ended) {
         job->running = 0;
     }
-    bool announce = job_ended && (job->awaited || is_idle(backlog));
+    bool announce = job_ended && (!job->unclaimed || is_idle(backlog));
     pthread_mutex_unlock(&backlog->lock);
     if (announce) {
         pthread_cond_broadcast(&backlog->ended);
     }
 }
 
+bool ebb_backlog_is_running(ebb_backlog *backlog, ebb_ticket ticket) {
+    ebb_job *job = job_at(backlog, ticket);
+    return job && job->running == ticket;
+}
+
 ebb_status ebb_backlog_wait(ebb_backlog *backlog, ebb_ticket ticket) {
     pthread_mutex_lock(&backlog->lock);
-    ebb_job *job = ebb_jobs_find(&backlog->jobs, ticket);
-    if (!job || job->awaited) {
+    ebb_job *job = job_at(backlog, ticket);
+    if (!job || job->ticket != ticket || !job->unclaimed) {
         pthread_mutex_unlock(&backlog->lock);
         return ebb_fail(EBB_INVALID, "ticket %" PRIu64 " is unknown, or was already waited for",
                         ticket);
     }
-    job->awaited = true;
+    job->unclaimed = false;
     while (job->running) {
         pthread_cond_wait(&backlog->ended, &backlog->lock);
     }
     ebb_transfer failure = job->failure;
-    ebb_jobs_retire(&backlog->jobs, job);
+    add_spare(backlog, job);
     pthread_mutex_unlock(&backlog->lock);
     return failure.errnum == 0 ? EBB_OK : ebb_transfer_fail(&failure);
 }
 
-void ebb_backlog_drain(ebb_backlog *backlog) {
+void ebb_backlog_close(ebb_backlog *backlog) {
     pthread_mutex_lock(&backlog->lock);
     while (!is_idle(backlog)) {
         pthread_cond_wait(&backlog->ended, &backlog->lock);
     }
+    backlog->closed = true;
     pthread_mutex_unlock(&backlog->lock);
+    pthread_cond_broadcast(&backlog->work);
 }
 
 void ebb_backlog_count(ebb_backlog *backlog, ebb_queue_info *info) {

@@ -25,8 +25,7 @@ struct ebb_queue {
     ebb_stripes stripes;
     ebb_queue_info info; /* the members that never change */
     ebb_backlog backlog;
-    const ebb_engine_table *table;
-    void *engine;
+    ebb_crew *crew;
     uint32_t gathered_count; /* requests that the engine may be sleeping through */
 };
 
@@ -96,23 +95,18 @@ static ebb_status choose_sizes(ebb_queue *queue, const ebb_queue_options *option
     return check_aligned(queue, "stripe_bytes", info->stripe_bytes);
 }
 
-static ebb_status try_engine(ebb_queue *queue, const ebb_engine_table *table) {
-    EBB_TRY(table->start(&queue->backlog, queue->info.threads, &queue->engine));
-    queue->table = table;
-    queue->info.engine = table->kind;
-    return EBB_OK;
+static ebb_status try_engine(ebb_queue *queue, ebb_engine engine) {
+    queue->info.engine = engine;
+    return ebb_crew_start(&queue->backlog, engine, queue->info.threads, &queue->crew);
 }
 
 static ebb_status start_engine(ebb_queue *queue, ebb_engine wanted) {
-    if (wanted == EBB_ENGINE_URING) {
-        return try_engine(queue, &ebb_uring_engine);
+    if (wanted != EBB_ENGINE_AUTO) {
+        return try_engine(queue, wanted);
     }
     /* A buffered write ends with a wait for the disk, which would hold up the ring's one thread. */
-    if (wanted == EBB_ENGINE_AUTO && queue->info.direct &&
-        try_engine(queue, &ebb_uring_engine) == EBB_OK) {
-        return EBB_OK;
-    }
-    return try_engine(queue, &ebb_thread_engine);
+    bool has_ring = queue->info.direct && try_engine(queue, EBB_ENGINE_URING) == EBB_OK;
+    return has_ring ? EBB_OK : try_engine(queue, EBB_ENGINE_THREADS);
 }
 
 static ebb_status set_up(ebb_queue *queue, const ebb_queue_options *options) {
@@ -150,10 +144,9 @@ void ebb_queue_close(ebb_queue *queue) {
     if (!queue) {
         return;
     }
-    if (queue->table) {
+    if (queue->crew) {
         ebb_queue_start_gathered(queue);
-        ebb_backlog_drain(&queue->backlog);
-        queue->table->stop(queue->engine);
+        ebb_crew_stop(queue->crew);
         ebb_backlog_destroy(&queue->backlog);
     }
     for (size_t i = 0; i < queue->stripes.file_count; i++) {
@@ -223,7 +216,7 @@ ebb_status ebb_queue_submit(ebb_queue *queue, const ebb_request *requests, size_
     bool room = false;
     EBB_TRY(enqueue(queue, requests, count, tickets, &room));
     if (room) {
-        queue->table->wake(queue->engine);
+        ebb_crew_wake(queue->crew);
     }
     return EBB_OK;
 }
@@ -241,12 +234,12 @@ ebb_status ebb_queue_gather(ebb_queue *queue, const ebb_request *request, ebb_ti
 void ebb_queue_start_gathered(ebb_queue *queue) {
     if (queue->gathered_count > 0) {
         queue->gathered_count = 0;
-        queue->table->wake(queue->engine);
+        ebb_crew_wake(queue->crew);
     }
 }
 
 bool ebb_queue_done(ebb_queue *queue, ebb_ticket ticket) {
-    return !queue || !ebb_jobs_running(&queue->backlog.jobs, ticket);
+    return !queue || !ebb_backlog_is_running(&queue->backlog, ticket);
 }
 
 ebb_status ebb_queue_wait(ebb_queue *queue, ebb_ticket ticket) {
@@ -297,7 +290,7 @@ uint64_t ebb_queue_free_bytes(const ebb_queue *queue) {
 }
 
 void ebb_queue_abandon(ebb_queue *queue) {
-    queue->table->abandon(queue->engine);
+    ebb_crew_abandon(queue->crew);
     for (size_t i = 0; i < queue->stripes.file_count; i++) {
         ebb_os_file_close(queue->stripes.files[i].descriptor);
     }

@@ -58,31 +58,23 @@ static ebb_status open_file(ebb_stream *stream) {
     return EBB_OK;
 }
 
-static ebb_status start(const char *path, uint64_t size_bytes, ebb_status (*attach)(ebb_stream *),
-                        ebb_stream **started) {
+ebb_status ebb_stream_open(const char *path, uint64_t size_bytes, bool create,
+                           ebb_stream **opened) {
     size_t path_bytes = strlen(path) + 1;
     ebb_stream *stream = calloc(1, sizeof *stream + path_bytes);
-    *started = NULL;
+    *opened = NULL;
     if (!stream) {
         return ebb_out_of_memory("a stream");
     }
     memcpy(stream->path, path, path_bytes);
     stream->size_bytes = size_bytes;
-    ebb_status status = attach(stream);
+    ebb_status status = create ? create_file(stream) : open_file(stream);
     if (status == EBB_OK) {
-        *started = stream;
+        *opened = stream;
     } else {
         ebb_stream_close(stream);
     }
     return status;
-}
-
-ebb_status ebb_stream_create(const char *path, uint64_t size_bytes, ebb_stream **stream) {
-    return start(path, size_bytes, create_file, stream);
-}
-
-ebb_status ebb_stream_open(const char *path, uint64_t size_bytes, ebb_stream **stream) {
-    return start(path, size_bytes, open_file, stream);
 }
 
 /* The disk takes this slice while the next is copied. Those before it leave the cache. */
@@ -128,24 +120,16 @@ static ebb_status move_some(ebb_stream *stream, bool writing, void *data, size_t
     return EBB_OK;
 }
 
-static ebb_status move(ebb_stream *stream, bool writing, char *data, size_t size_bytes) {
+ebb_status ebb_stream_move(ebb_stream *stream, bool writing, void *data, size_t size_bytes) {
     if (size_bytes > stream->size_bytes - stream->offset) {
         return ebb_fail(EBB_INVALID, "%zu bytes reach past the end of '%s'", size_bytes,
                         stream->path);
     }
     uint64_t first_offset = stream->offset;
     for (size_t done = 0; done < size_bytes; done = stream->offset - first_offset) {
-        EBB_TRY(move_some(stream, writing, data + done, size_bytes - done));
+        EBB_TRY(move_some(stream, writing, (char *)data + done, size_bytes - done));
     }
     return EBB_OK;
-}
-
-ebb_status ebb_stream_write(ebb_stream *stream, const void *data, size_t size_bytes) {
-    return move(stream, true, (char *)data, size_bytes);
-}
-
-ebb_status ebb_stream_read(ebb_stream *stream, void *data, size_t size_bytes) {
-    return move(stream, false, data, size_bytes);
 }
 
 ebb_status ebb_stream_finish(ebb_stream *stream) {

@@ -4,6 +4,7 @@
 #ifndef EBB_IO_STREAM_H
 #define EBB_IO_STREAM_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -13,17 +14,15 @@
 
 typedef struct ebb_stream ebb_stream;
 
-/* Makes a new file and reserves its space. A file that a failure leaves is the caller's to remove.
- */
-ebb_status ebb_stream_create(const char *path, uint64_t size_bytes, ebb_stream **stream);
-ebb_status ebb_stream_write(ebb_stream *stream, const void *data, size_t size_bytes);
+/* With `create`, makes a new file and reserves its space; a file that a failure leaves is the
+ * caller's to remove. Otherwise opens one that should have this size: any other is EBB_CORRUPT. */
+ebb_status ebb_stream_open(const char *path, uint64_t size_bytes, bool create, ebb_stream **opened);
+
+/* Writes the next bytes of a new file, or reads those of an old one. */
+ebb_status ebb_stream_move(ebb_stream *stream, bool writing, void *data, size_t size_bytes);
 
 /* Makes the file durable. It must have been written to its end. */
 ebb_status ebb_stream_finish(ebb_stream *stream);
-
-/* Opens a file that should have this size: any other is EBB_CORRUPT. */
-ebb_status ebb_stream_open(const char *path, uint64_t size_bytes, ebb_stream **stream);
-ebb_status ebb_stream_read(ebb_stream *stream, void *data, size_t size_bytes);
 
 /* The CRC-32C of what has passed since the previous call. */
 uint32_t ebb_stream_take_crc32c(ebb_stream *stream);

@@ -12,7 +12,8 @@ typedef struct ebb_transfer {
     ebb_file_range range;
     size_t moved_bytes;
     uint32_t retries;
-    int errnum; /* why it failed, or 0 */
+    int errnum;                      /* why it failed, or 0 */
+    struct ebb_transfer *next_spare; /* the io_uring engine's */
 } ebb_transfer;
 
 /* Takes in the result of one attempt to move the rest: a count of bytes, or a negated errno.

@@ -5,23 +5,19 @@
 #include "base/error.h"
 #include "moe/checks.h"
 
-typedef struct expert {
-    double load;
-    size_t index;
-} expert;
-
 typedef struct rank {
     double load;
     size_t experts;
 } rank;
 
-static int heaviest_first(const void *left, const void *right) {
-    const expert *a = left;
-    const expert *b = right;
-    if (a->load != b->load) {
-        return a->load > b->load ? -1 : 1;
+static int heaviest_first(const void *left, const void *right, void *context) {
+    const double *loads = context;
+    size_t a = *(const size_t *)left;
+    size_t b = *(const size_t *)right;
+    if (loads[a] != loads[b]) {
+        return loads[a] > loads[b] ? -1 : 1;
     }
-    return (a->index > b->index) - (a->index < b->index);
+    return (a > b) - (a < b);
 }
 
 static size_t least_loaded_with_room(const rank *ranks, size_t count, size_t slots) {
@@ -53,19 +49,19 @@ ebb_status ebb_moe_place_experts(const double *loads, size_t num_experts, size_t
                                  int64_t *ranks) {
     EBB_TRY(check_loads(loads, num_experts, num_ranks));
     EBB_TRY(ebb_check_array(ranks, num_experts, 1, "ranks"));
-    expert *order = calloc(num_experts, sizeof *order);
+    size_t *order = calloc(num_experts, sizeof *order);
     rank *filled = calloc(num_ranks, sizeof *filled);
     ebb_status status = order && filled ? EBB_OK : ebb_out_of_memory("placing experts");
     if (status == EBB_OK) {
         for (size_t e = 0; e < num_experts; e++) {
-            order[e] = (expert){loads[e], e};
+            order[e] = e;
         }
-        qsort(order, num_experts, sizeof *order, heaviest_first);
+        qsort_r(order, num_experts, sizeof *order, heaviest_first, (void *)loads);
         for (size_t i = 0; i < num_experts; i++) {
             size_t r = least_loaded_with_room(filled, num_ranks, num_experts / num_ranks);
-            filled[r].load += order[i].load;
+            filled[r].load += loads[order[i]];
             filled[r].experts++;
-            ranks[order[i].index] = (int64_t)r;
+            ranks[order[i]] = (int64_t)r;
         }
     }
     free(order);

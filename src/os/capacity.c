@@ -1,7 +1,9 @@
 #include "os/capacity.h"
 
 #include <limits.h>
+#include <stdbool.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -20,23 +22,6 @@ static const cgroup_version versions[] = {
     {"cgroup", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file "},
     {"cgroup2", "", "memory.max", "memory.current", "inactive_file "}};
 
-typedef struct search {
-    const char *root;
-    const cgroup_version *version;
-    char group[PATH_MAX]; /* empty until found */
-    ebb_capacity capacity;
-} search;
-
-static bool join(char path[PATH_MAX], const char *first, const char *second, const char *third) {
-    return snprintf(path, PATH_MAX, "%s%s%s", first, second, third) < PATH_MAX;
-}
-
-static bool read_number(const char *folder, const char *name, const char *row, uint64_t *number) {
-    char path[PATH_MAX];
-    *number = 0;
-    return join(path, folder, "/", name) && ebb_os_text_sum(path, row, number);
-}
-
 static bool lists(char *words, const char *wanted) {
     while (words) {
         if (strcmp(strsep(&words, ","), wanted) == 0) {
@@ -46,28 +31,25 @@ static bool lists(char *words, const char *wanted) {
     return false;
 }
 
-/* A line is NUMBER:CONTROLLERS:GROUP. */
-static void note_group(char *line, void *context) {
-    search *self = context;
-    (void)strsep(&line, ":");
-    char *controllers = strsep(&line, ":");
-    if (line && lists(controllers, self->version->controller) && !join(self->group, line, "", "")) {
-        self->group[0] = '\0';
+/* The process's group, or "". A line is NUMBER:CONTROLLERS:GROUP. */
+static const char *find_group(char *lines, const cgroup_version *version) {
+    for (char *line; (line = strsep(&lines, "\n"));) {
+        (void)strsep(&line, ":");
+        if (lists(strsep(&line, ":"), version->controller) && line) {
+            return line;
+        }
     }
+    return "";
 }
 
-static void heed_limit(search *self, const char *folder) {
-    uint64_t limit_bytes = 0;
-    uint64_t used_bytes = 0;
-    uint64_t reclaimable_bytes = 0;
-    if (!read_number(folder, self->version->limit_file, "", &limit_bytes)) {
-        return;
-    }
-    (void)read_number(folder, self->version->usage_file, "", &used_bytes);
-    (void)read_number(folder, "memory.stat", self->version->reclaimable_row, &reclaimable_bytes);
+static void heed_limit(ebb_capacity *capacity, const cgroup_version *version, const char *folder) {
+    size_t limit_bytes = ebb_os_text_number(folder, version->limit_file, "", UINT64_MAX);
+    size_t used_bytes = ebb_os_text_number(folder, version->usage_file, "", 0);
+    size_t reclaimable_bytes =
+        ebb_os_text_number(folder, "memory.stat", version->reclaimable_row, 0);
     size_t left_bytes = ebb_excess(limit_bytes, ebb_excess(used_bytes, reclaimable_bytes));
-    self->capacity.total_bytes = ebb_min(self->capacity.total_bytes, limit_bytes);
-    self->capacity.available_bytes = ebb_min(self->capacity.available_bytes, left_bytes);
+    capacity->total_bytes = ebb_min(capacity->total_bytes, limit_bytes);
+    capacity->available_bytes = ebb_min(capacity->available_bytes, left_bytes);
 }
 
 /* The table of mounts spells white space and backslashes in octal. */
@@ -92,21 +74,10 @@ static const char *below(const char *group, const char *top) {
     return inside && !strstr(group, "/..") ? group + length : "";
 }
 
-static void heed_ancestors(search *self, const char *top, const char *mount_point) {
-    char folder[PATH_MAX];
-    if (!join(folder, self->root, mount_point, below(self->group, top))) {
-        return;
-    }
-    char *groups = folder + strlen(self->root) + strlen(mount_point);
-    for (char *end = groups + strlen(groups); end; end = strrchr(groups, '/')) {
-        *end = '\0';
-        heed_limit(self, folder);
-    }
-}
-
-/* A line is ID PARENT DEVICE TOP MOUNT_POINT ... - FILESYSTEM SOURCE OPTIONS. */
-static void heed_mount(char *line, void *context) {
-    search *self = context;
+/* Heeds the group and its ancestors, if this line of the table of mounts is their tree. A line is
+ * ID PARENT DEVICE TOP MOUNT_POINT ... - FILESYSTEM SOURCE OPTIONS. */
+static void heed_mount(ebb_capacity *capacity, const cgroup_version *version, const char *root,
+                       const char *group, char *line) {
     char *kind = strstr(line, " - ");
     if (!kind) {
         return;
@@ -120,31 +91,36 @@ static void heed_mount(char *line, void *context) {
     }
     char *top = strsep(&line, " ");
     char *mount_point = strsep(&line, " ");
-    const char *controller = self->version->controller;
-    if (mount_point && strcmp(filesystem, self->version->filesystem) == 0 &&
-        (controller[0] == '\0' || lists(kind, controller))) {
-        heed_ancestors(self, unescape(top), unescape(mount_point));
+    if (!mount_point || strcmp(filesystem, version->filesystem) != 0 ||
+        (version->controller[0] != '\0' && !lists(kind, version->controller))) {
+        return;
     }
-}
-
-static void search_file(search *self, const char *name, void (*visit)(char *, void *)) {
-    char path[PATH_MAX];
-    if (join(path, self->root, "/", name)) {
-        ebb_os_text_each_line(path, visit, self);
+    char folder[PATH_MAX];
+    const char *inside = below(group, unescape(top));
+    if (snprintf(folder, PATH_MAX, "%s%s%s", root, unescape(mount_point), inside) >= PATH_MAX) {
+        return;
+    }
+    char *groups = folder + strlen(root) + strlen(mount_point);
+    for (char *end = groups + strlen(groups); end; end = strrchr(groups, '/')) {
+        *end = '\0';
+        heed_limit(capacity, version, folder);
     }
 }
 
 ebb_capacity ebb_os_capacity(const char *root) {
     size_t machine_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
-    uint64_t available_kib = 0;
-    (void)read_number(root, "proc/meminfo", "MemAvailable:", &available_kib);
+    uint64_t available_kib = ebb_os_text_number(root, "proc/meminfo", "MemAvailable:", 0);
     ebb_capacity capacity = {machine_bytes,
                              ebb_min(available_kib, machine_bytes / EBB_KIB) * EBB_KIB};
     for (size_t i = 0; i < sizeof versions / sizeof *versions; i++) {
-        search self = {.root = root, .version = &versions[i], .capacity = capacity};
-        search_file(&self, "proc/self/cgroup", note_group);
-        search_file(&self, "proc/self/mountinfo", heed_mount);
-        capacity = self.capacity;
+        char *groups = ebb_os_text_read(root, "proc/self/cgroup");
+        char *mounts = ebb_os_text_read(root, "proc/self/mountinfo");
+        const char *group = find_group(groups, &versions[i]);
+        for (char *rest = mounts; rest;) {
+            heed_mount(&capacity, &versions[i], root, group, strsep(&rest, "\n"));
+        }
+        free(mounts);
+        free(groups);
     }
     return capacity;
 }

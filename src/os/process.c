@@ -149,8 +149,7 @@ void ebb_os_process_shed_file_pages(const ebb_process *process, const void *addr
 
 size_t ebb_os_mapping_limit(void) {
     const size_t usual_limit = 65530;
-    uint64_t limit = 0;
-    return ebb_os_text_sum("/proc/sys/vm/max_map_count", "", &limit) ? limit : usual_limit;
+    return ebb_os_text_number("/proc/sys/vm", "max_map_count", "", usual_limit);
 }
 
 bool ebb_os_child_watch_open(ebb_child_watch *watch) {

@@ -123,4 +123,18 @@ void ebb_os_ring_wake(ebb_os_ring *ring) {
     (void)eventfd_write(ring->doorbell, 1);
 }
 
+#else
+
+void ebb_os_ring_close(ebb_os_ring *ring) {
+    (void)ring;
+}
+
+void ebb_os_ring_abandon(ebb_os_ring *ring) {
+    (void)ring;
+}
+
+void ebb_os_ring_wake(ebb_os_ring *ring) {
+    (void)ring;
+}
+
 #endif

@@ -1,5 +1,5 @@
 /* An io_uring, driven by one thread, which other threads can wake. Functions that can fail return
- * a negated errno. Only a build with liburing defines them. */
+ * a negated errno. A build without liburing can neither open nor drive one. */
 #ifndef EBB_OS_RING_H
 #define EBB_OS_RING_H
 

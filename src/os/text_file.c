@@ -1,48 +1,37 @@
 #include "os/text_file.h"
 
+#include <ctype.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-void ebb_os_text_each_line(const char *path, void (*visit)(char *line, void *context),
-                           void *context) {
-    FILE *file = fopen(path, "re");
+char *ebb_os_text_read(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    FILE *file =
+        snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX ? fopen(path, "re") : NULL;
     if (!file) {
-        return;
+        return NULL;
     }
-    char *line = NULL;
+    char *text = NULL;
     size_t capacity = 0;
-    while (getline(&line, &capacity, file) >= 0) {
-        line[strcspn(line, "\n")] = '\0';
-        visit(line, context);
+    if (getdelim(&text, &capacity, '\0', file) < 0) {
+        free(text);
+        text = NULL;
     }
-    free(line);
     (void)fclose(file);
+    return text;
 }
 
-typedef struct tally {
-    const char *prefix;
-    uint64_t sum;
-    bool found;
-} tally;
-
-static void add_row(char *line, void *context) {
-    tally *rows = context;
-    if (strncmp(line, rows->prefix, strlen(rows->prefix)) != 0) {
-        return;
+uint64_t ebb_os_text_number(const char *folder, const char *name, const char *prefix,
+                            uint64_t otherwise) {
+    char *text = ebb_os_text_read(folder, name);
+    char *line = text;
+    while (line && strncmp(line, prefix, strlen(prefix)) != 0) {
+        (void)strsep(&line, "\n");
     }
-    const char *number = line + strcspn(line, "-0123456789");
-    if (*number != '\0' && *number != '-') {
-        rows->found = true;
-        if (__builtin_add_overflow(rows->sum, strtoull(number, NULL, 10), &rows->sum)) {
-            rows->sum = UINT64_MAX;
-        }
-    }
-}
-
-bool ebb_os_text_sum(const char *path, const char *prefix, uint64_t *sum) {
-    tally rows = {.prefix = prefix};
-    ebb_os_text_each_line(path, add_row, &rows);
-    *sum = rows.sum;
-    return rows.found;
+    const char *digits = line ? line + strcspn(line, "\n-0123456789") : "";
+    uint64_t number = isdigit((unsigned char)*digits) ? strtoull(digits, NULL, 10) : otherwise;
+    free(text);
+    return number;
 }

@@ -41,16 +41,21 @@ static void *load_batches(void *ram) {
     return NULL;
 }
 
-static void count_line(char *line, void *count) {
-    (void)line;
-    ++*(size_t *)count;
+static size_t count_mappings(void) {
+    char *maps = ebb_os_text_read("/proc/self", "maps");
+    size_t count = 0;
+    for (const char *at = maps; at && *at; at++) {
+        count += *at == '\n';
+    }
+    free(maps);
+    return count;
 }
 
 static void raise_peaks(ebb_ram *ram, size_t *peaks) {
     size_t now[GAUGE_COUNT] = {
         [HEAP_BYTES] = mallinfo2().uordblks, [DESCRIPTORS] = open_descriptor_count()};
     ebb_sched_lock(&ram->sched);
-    ebb_os_text_each_line("/proc/self/maps", count_line, &now[MAPPINGS]);
+    now[MAPPINGS] = count_mappings();
     now[SWAP_BYTES] = ram->store.space.reserved_bytes;
     now[SWAP_FILE_BYTES] = ram->store.space.end_offset;
     (void)ebb_sched_unlock(&ram->sched, EBB_OK);

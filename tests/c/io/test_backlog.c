@@ -23,7 +23,7 @@ static ebb_ticket add(ebb_backlog *backlog, ebb_direction direction, size_t bloc
 
 static ebb_transfer take(ebb_backlog *backlog) {
     ebb_transfer transfer;
-    assert_true(ebb_backlog_take(backlog, &transfer));
+    assert_true(ebb_backlog_take(backlog, false, &transfer));
     return transfer;
 }
 
@@ -40,7 +40,7 @@ static void expect_even_shares(uint32_t depth, ebb_direction early) {
     add(&backlog, !early, LONG_LINE);
     size_t late_count = 0;
     for (size_t i = 0; i < 48; i++) {
-        assert_false(ebb_backlog_take(&backlog, &one_too_many));
+        assert_false(ebb_backlog_take(&backlog, false, &one_too_many));
         ebb_backlog_finish(&backlog, &flying[i % depth]);
         flying[i % depth] = take(&backlog);
         late_count += flying[i % depth].direction != early;
@@ -70,7 +70,7 @@ static void a_line_is_first_in_first_out(void **state) {
         ebb_transfer transfer = take(&backlog);
         assert_ptr_equal(transfer.buffer, memory + i % 2 * BLOCK);
         ebb_backlog_finish(&backlog, &transfer);
-        assert_int_equal(ebb_jobs_running(&backlog.jobs, tickets[i / 2]), i % 2 == 0);
+        assert_int_equal(ebb_backlog_is_running(&backlog, tickets[i / 2]), i % 2 == 0);
     }
     ebb_backlog_destroy(&backlog);
 }
@@ -85,7 +85,7 @@ static void a_failed_request_ends_only_when_its_buffer_is_left_alone(void **stat
     ebb_transfer second = take(&backlog);
     first.errnum = EIO;
     ebb_backlog_finish(&backlog, &first);
-    assert_true(ebb_jobs_running(&backlog.jobs, doomed));
+    assert_true(ebb_backlog_is_running(&backlog, doomed));
     assert_int_equal(take(&backlog).job->ticket, next);
     second.errnum = EBADF;
     ebb_backlog_finish(&backlog, &second);

@@ -287,12 +287,14 @@ ebb_status job_step(job *self) {
 
 static ebb_status write_array(job *self, size_t index, size_t array, ebb_stream *stream) {
     EBB_TRY(hold(self, index, array, false));
-    return ebb_stream_write(stream, self->layers[index].state[array], weight_bytes(self, index));
+    return ebb_stream_move(stream, true, self->layers[index].state[array],
+                           weight_bytes(self, index));
 }
 
 static ebb_status read_array(job *self, size_t index, size_t array, ebb_stream *stream) {
     EBB_TRY(hold(self, index, array, true));
-    return ebb_stream_read(stream, self->layers[index].state[array], weight_bytes(self, index));
+    return ebb_stream_move(stream, false, self->layers[index].state[array],
+                           weight_bytes(self, index));
 }
 
 static size_t state_bytes(const job *self) {
@@ -306,7 +308,7 @@ static size_t state_bytes(const job *self) {
 static ebb_status save_once(job *self, const char *path) {
     ebb_stream *stream = NULL;
     (void)unlink(path);
-    EBB_TRY(ebb_stream_create(path, state_bytes(self), &stream));
+    EBB_TRY(ebb_stream_open(path, state_bytes(self), true, &stream));
     ebb_status status = each_array(self, write_array, stream);
     if (status == EBB_OK) {
         self->saved_crc32c = ebb_stream_take_crc32c(stream);
@@ -319,7 +321,7 @@ static ebb_status save_once(job *self, const char *path) {
 static ebb_status load_once(job *self, const char *path) {
     ebb_stream *stream = NULL;
     EBB_TRY(each_array(self, discard_array, NULL));
-    EBB_TRY(ebb_stream_open(path, state_bytes(self), &stream));
+    EBB_TRY(ebb_stream_open(path, state_bytes(self), false, &stream));
     ebb_status status = each_array(self, read_array, stream);
     if (status == EBB_OK && ebb_stream_take_crc32c(stream) != self->saved_crc32c) {
         status = ebb_fail(EBB_CORRUPT, "'%s' does not match its checksum", path);

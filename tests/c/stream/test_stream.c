@@ -77,8 +77,8 @@ int __wrap_ebb_os_file_sync(int file) {
 static ebb_status write_file(size_t size_bytes) {
     ebb_stream *stream;
     unlink(path);
-    EBB_TRY(ebb_stream_create(path, size_bytes, &stream));
-    ebb_status status = ebb_stream_write(stream, data, size_bytes);
+    EBB_TRY(ebb_stream_open(path, size_bytes, true, &stream));
+    ebb_status status = ebb_stream_move(stream, true, data, size_bytes);
     if (status == EBB_OK) {
         assert_int_equal(ebb_stream_take_crc32c(stream), ebb_crc32c(0, data, size_bytes));
         status = ebb_stream_finish(stream);
@@ -90,13 +90,13 @@ static ebb_status write_file(size_t size_bytes) {
 /* Reads in two calls, each with its own checksum. */
 static ebb_status read_file(size_t size_bytes) {
     ebb_stream *stream;
-    EBB_TRY(ebb_stream_open(path, size_bytes, &stream));
+    EBB_TRY(ebb_stream_open(path, size_bytes, false, &stream));
     memset(copy, 0, size_bytes);
     ebb_status status = EBB_OK;
     size_t cuts[] = {0, size_bytes / 3, size_bytes};
     for (size_t i = 0; i < 2 && status == EBB_OK; i++) {
         size_t part_bytes = cuts[i + 1] - cuts[i];
-        status = ebb_stream_read(stream, copy + cuts[i], part_bytes);
+        status = ebb_stream_move(stream, false, copy + cuts[i], part_bytes);
         uint32_t crc = ebb_stream_take_crc32c(stream);
         assert_true(status != EBB_OK || crc == ebb_crc32c(0, data + cuts[i], part_bytes));
     }
@@ -136,16 +136,16 @@ static void every_failure_is_reported(void **state) {
 static void misuse_is_refused(void **state) {
     (void)state;
     ebb_stream *stream;
-    assert_fails(ebb_stream_open(path, 1, &stream), EBB_IO, "No such file");
+    assert_fails(ebb_stream_open(path, 1, false, &stream), EBB_IO, "No such file");
     assert_ok(write_file(100));
-    assert_fails(ebb_stream_create(path, 1, &stream), EBB_IO, "exists");
-    assert_fails(ebb_stream_open(path, 101, &stream), EBB_CORRUPT, "100 bytes, not 101");
+    assert_fails(ebb_stream_open(path, 1, true, &stream), EBB_IO, "exists");
+    assert_fails(ebb_stream_open(path, 101, false, &stream), EBB_CORRUPT, "100 bytes, not 101");
     assert_null(stream);
     unlink(path);
-    assert_fails(ebb_stream_create(path, UINT64_MAX / 4, &stream), EBB_DISK_FULL, "no space");
+    assert_fails(ebb_stream_open(path, UINT64_MAX / 4, true, &stream), EBB_DISK_FULL, "no space");
     unlink(path);
-    assert_ok(ebb_stream_create(path, 10, &stream));
-    assert_fails(ebb_stream_write(stream, data, 11), EBB_INVALID, "past the end");
+    assert_ok(ebb_stream_open(path, 10, true, &stream));
+    assert_fails(ebb_stream_move(stream, true, data, 11), EBB_INVALID, "past the end");
     assert_fails(ebb_stream_finish(stream), EBB_INVALID, "not written to its end");
     ebb_stream_close(stream);
 }
@@ -177,14 +177,14 @@ static void the_page_cache_keeps_only_a_few_slices(void **state) {
     assert_int_equal(cached_bytes(), 0);
 
     ebb_stream *stream;
-    assert_ok(ebb_stream_open(path, LARGE_BYTES, &stream));
-    assert_ok(ebb_stream_read(stream, copy, LARGE_BYTES - 1));
+    assert_ok(ebb_stream_open(path, LARGE_BYTES, false, &stream));
+    assert_ok(ebb_stream_move(stream, false, copy, LARGE_BYTES - 1));
     assert_in_range(cached_bytes(), 0, 2 * SLICE);
     ebb_stream_close(stream);
 
     unlink(path);
-    assert_ok(ebb_stream_create(path, LARGE_BYTES, &stream));
-    assert_ok(ebb_stream_write(stream, data, LARGE_BYTES));
+    assert_ok(ebb_stream_open(path, LARGE_BYTES, true, &stream));
+    assert_ok(ebb_stream_move(stream, true, data, LARGE_BYTES));
     assert_in_range(cached_bytes(), 0, 2 * SLICE);
     ebb_stream_close(stream);
 }

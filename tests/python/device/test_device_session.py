@@ -1,6 +1,7 @@
 """What only a mock device can be made to do: copy early, refuse, and fail."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import time
