@@ -1,6 +1,6 @@
 /* What only a device has: opening and closing, and its blocks. */
 #include "base/error.h"
-#include "calls.h"
+#include "binding.h"
 
 static ebb_status open_both(const char *library, int ordinal, ebb_device_options *options,
                             ebb_device **device) {
@@ -26,26 +26,21 @@ static PyObject *device_open(PyObject *Py_UNUSED(module), PyObject *arguments) {
     options.callbacks = ebb_py_callbacks(allocator);
     ebb_device *device = NULL;
     ebb_py_caller caller = {0};
-    opened = opened && EBB_CALL(&caller, open_both(library, ordinal, &options, &device));
+    opened = opened && EBB_CALL(open_both(library, ordinal, &options, &device));
     PyMem_Free((void *)options.disk.folders);
     return opened ? ebb_py_device(device, options.driver, allocator) : NULL;
 }
 
 static PyObject *device_close(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    EBB_PARSE("")
-    return EBB_NONE_AFTER(&caller, ebb_device_close(caller.device, caller.stream));
+    EBB_PARSE_WITH_CALLER("")
+    return EBB_NONE_AFTER(ebb_device_close(caller.device, caller.stream));
 }
 
 static PyObject *device_is_paging(PyObject *Py_UNUSED(module), PyObject *arguments) {
     bool is_paging = false;
-    EBB_PARSE("")
+    EBB_PARSE_WITH_CALLER("")
     EBB_WITHOUT_GIL(is_paging = ebb_device_is_paging(caller.device));
     return PyBool_FromLong(is_paging);
-}
-
-static PyObject *abandon_devices(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
-    ebb_py_abandon_devices();
-    Py_RETURN_NONE;
 }
 
 static PyObject *device_adopt(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -53,13 +48,12 @@ static PyObject *device_adopt(PyObject *Py_UNUSED(module), PyObject *arguments) 
     ebb_device_storage storage = {0};
     ebb_identity identity = {0};
     int fixed = 0;
-    EBB_PARSE("OKO&piK", &owner, &storage.address, ebb_py_size, &storage.size_bytes, &fixed,
-              &identity.role, &identity.key)
+    EBB_PARSE_WITH_CALLER("OKO&piK", &owner, &storage.address, ebb_py_size, &storage.size_bytes,
+                          &fixed, &identity.role, &identity.key)
     storage.owner = Py_NewRef(owner);
     storage.fixed = fixed;
     ebb_block *block = NULL;
-    if (!EBB_CALL(&caller,
-                  ebb_device_adopt(caller.device, caller.stream, storage, identity, &block))) {
+    if (!EBB_CALL(ebb_device_adopt(caller.device, caller.stream, storage, identity, &block))) {
         Py_DECREF(owner);
         return NULL;
     }
@@ -70,8 +64,8 @@ static PyObject *device_make_state(PyObject *Py_UNUSED(module), PyObject *argume
     size_t size_bytes = 0;
     int is_mappable = 0;
     ebb_block *block = NULL;
-    EBB_PARSE("O&p", ebb_py_size, &size_bytes, &is_mappable)
-    return EBB_CALL(&caller, ebb_device_make_state(caller.device, size_bytes, is_mappable, &block))
+    EBB_PARSE_WITH_CALLER("O&p", ebb_py_size, &size_bytes, &is_mappable)
+    return EBB_CALL(ebb_device_make_state(caller.device, size_bytes, is_mappable, &block))
                ? ebb_py_handle(&caller, EBB_DROP_BLOCK, block, (ebb_range){0})
                : NULL;
 }
@@ -82,36 +76,36 @@ static PyObject *device_copy(PyObject *Py_UNUSED(module), PyObject *arguments) {
     size_t size_bytes = 0;
     void *host = NULL;
     int write = 0;
-    EBB_PARSE("O&O&O&O&p", ebb_py_pointer, &block, ebb_py_size, &offset_bytes, ebb_py_size,
-              &size_bytes, ebb_py_address, &host, &write)
-    return EBB_NONE_AFTER(&caller, write ? ebb_device_write(caller.device, caller.stream, block,
-                                                            offset_bytes, size_bytes, host)
-                                         : ebb_device_read(caller.device, caller.stream, block,
-                                                           offset_bytes, size_bytes, host));
+    EBB_PARSE_WITH_CALLER("O&O&O&O&p", ebb_py_pointer, &block, ebb_py_size, &offset_bytes,
+                          ebb_py_size, &size_bytes, ebb_py_address, &host, &write)
+    return EBB_NONE_AFTER(ebb_device_transfer(caller.device, caller.stream, block, offset_bytes,
+                                              size_bytes, host, write));
 }
 
 static PyObject *device_make_room(PyObject *Py_UNUSED(module), PyObject *arguments) {
     size_t size_bytes = 0;
-    EBB_PARSE("O&", ebb_py_size, &size_bytes)
-    return EBB_NONE_AFTER(&caller, ebb_device_make_room(caller.device, caller.stream, size_bytes));
+    EBB_PARSE_WITH_CALLER("O&", ebb_py_size, &size_bytes)
+    return EBB_NONE_AFTER(ebb_device_make_room(caller.device, caller.stream, size_bytes));
 }
 
 static PyObject *device_notify(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_notice_kind kind = EBB_CHANGED;
     ebb_block *block = NULL;
-    EBB_PARSE("iO&", &kind, ebb_py_pointer, &block)
+    EBB_PARSE_WITH_CALLER("iO&", &kind, ebb_py_pointer, &block)
     ebb_sched_notify(caller.sched, kind, block);
     Py_RETURN_NONE;
 }
 
 static PyObject *device_sum_squares(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_block *block = NULL;
-    EBB_PARSE("O&", ebb_py_pointer, &block)
-    return EBB_NONE_AFTER(&caller, ebb_device_sum_squares(caller.device, caller.stream, block));
+    EBB_PARSE_WITH_CALLER("O&", ebb_py_pointer, &block)
+    return EBB_NONE_AFTER(ebb_device_sum_squares(caller.device, caller.stream, block));
 }
 
 PyMethodDef ebb_py_device_methods[] = {
-    EBB_METHOD(device_open),        EBB_METHOD(device_close),     EBB_METHOD(device_is_paging),
-    EBB_METHOD(abandon_devices),    EBB_METHOD(device_adopt),     EBB_METHOD(device_make_state),
-    EBB_METHOD(device_copy),        EBB_METHOD(device_make_room), EBB_METHOD(device_notify),
-    EBB_METHOD(device_sum_squares), {NULL, NULL, 0, NULL}};
+    EBB_METHOD(device_open),      EBB_METHOD(device_close),
+    EBB_METHOD(device_is_paging), {"abandon_devices", ebb_py_abandon_devices, METH_NOARGS, NULL},
+    EBB_METHOD(device_adopt),     EBB_METHOD(device_make_state),
+    EBB_METHOD(device_copy),      EBB_METHOD(device_make_room),
+    EBB_METHOD(device_notify),    EBB_METHOD(device_sum_squares),
+    {NULL, NULL, 0, NULL}};

@@ -6,6 +6,7 @@
 #include "io/queue_files.h"
 #include "io/sweep.h"
 #include "os/cpu.h"
+#include "os/thread.h"
 
 #define MOST_SWEPT_BYTES (512 * EBB_MIB)
 #define SWEEP_LIMIT_NS 500000000
@@ -53,18 +54,12 @@ static ebb_status examine(const char *folder, findings *found) {
     return status;
 }
 
-static PyObject *examine_folder(PyObject *Py_UNUSED(module), PyObject *path) {
-    PyObject *name = NULL;
-    if (!PyUnicode_FSConverter(path, &name)) {
-        return NULL;
-    }
-    const char *folder = PyBytes_AsString(name);
+static PyObject *examine_folder(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *folder = NULL;
     findings found = {.info.struct_size = sizeof found.info};
-    ebb_status status = EBB_OK;
-    EBB_WITHOUT_GIL(status = examine(folder, &found));
-    Py_DECREF(name);
-    if (status != EBB_OK) {
-        return ebb_py_raise(status);
+    EBB_PARSE("y", &folder)
+    if (!EBB_CALL(examine(folder, &found))) {
+        return NULL;
     }
     const char *refusal = found.uring_refusal.message;
     return Py_BuildValue("sNNNKdd", found.info.engine == EBB_ENGINE_URING ? "io_uring" : "threads",
@@ -74,20 +69,9 @@ static PyObject *examine_folder(PyObject *Py_UNUSED(module), PyObject *path) {
                          ebb_sweep_bytes_per_s(&found.read));
 }
 
-static PyObject *has_openmp(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
-#ifdef _OPENMP
-    Py_RETURN_TRUE;
-#else
-    Py_RETURN_FALSE;
-#endif
-}
-
-static PyObject *instruction_set(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
-    return PyUnicode_FromString(ebb_isa_name(ebb_os_best_isa()));
+static PyObject *kernel_facts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    return Py_BuildValue("sN", ebb_isa_name(ebb_os_best_isa()), PyBool_FromLong(EBB_HAS_OPENMP));
 }
 
 PyMethodDef ebb_py_doctor_methods[] = {
-    {"examine_folder", examine_folder, METH_O, "Opens a disk queue in a folder, and times it."},
-    {"has_openmp", has_openmp, METH_NOARGS, "Whether the kernels were built with OpenMP."},
-    {"instruction_set", instruction_set, METH_NOARGS, "The instruction set that the kernels use."},
-    {NULL, NULL, 0, NULL}};
+    EBB_METHOD(examine_folder), EBB_METHOD(kernel_facts), {NULL, NULL, 0, NULL}};

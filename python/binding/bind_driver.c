@@ -10,14 +10,11 @@ enum {
 
 static PyObject *cuda_devices(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *library = NULL;
-    if (!PyArg_ParseTuple(arguments, "z", &library)) {
-        return NULL;
-    }
+    EBB_PARSE("z", &library)
     ebb_device_facts facts[MOST_DEVICES];
     int count = 0;
-    ebb_status status = EBB_OK;
-    EBB_WITHOUT_GIL(status = ebb_cuda_list(library, facts, MOST_DEVICES, &count));
-    PyObject *devices = status == EBB_OK ? PyList_New(0) : ebb_py_raise(status);
+    PyObject *devices =
+        EBB_CALL(ebb_cuda_list(library, facts, MOST_DEVICES, &count)) ? PyList_New(0) : NULL;
     for (int i = 0; devices && i < count && i < MOST_DEVICES; i++) {
         PyObject *one =
             Py_BuildValue("sKi", facts[i].name, (unsigned long long)facts[i].memory_bytes,
@@ -44,16 +41,11 @@ static PyObject *measure_link(PyObject *Py_UNUSED(module), PyObject *arguments) 
     const char *library = NULL;
     int ordinal = 0;
     size_t size_bytes = 0;
-    if (!PyArg_ParseTuple(arguments, "ziO&", &library, &ordinal, ebb_py_size, &size_bytes)) {
-        return NULL;
-    }
+    EBB_PARSE("ziO&", &library, &ordinal, ebb_py_size, &size_bytes)
     ebb_link_rates rates = {0};
-    ebb_status status = EBB_OK;
-    EBB_WITHOUT_GIL(status = open_and_measure(library, ordinal, size_bytes, &rates));
-    if (status != EBB_OK) {
-        return ebb_py_raise(status);
-    }
-    return Py_BuildValue("dd", rates.to_host_bytes_per_s, rates.to_device_bytes_per_s);
+    return EBB_CALL(open_and_measure(library, ordinal, size_bytes, &rates))
+               ? Py_BuildValue("dd", rates.to_host_bytes_per_s, rates.to_device_bytes_per_s)
+               : NULL;
 }
 
 PyMethodDef ebb_py_driver_methods[] = {

@@ -1,33 +1,34 @@
 /* The scheduler of either memory: its policy, the events of a step, and tasks. */
-#include "calls.h"
+#include "binding.h"
 #include "tasks/adamw.h"
 
 static const ebb_range NO_BYTES;
 
 static PyObject *set_policy(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_policy policy;
-    EBB_PARSE("iO&O&O&", &policy.state_mode, ebb_py_size, &policy.optimizer_offload_bytes,
-              ebb_py_size, &policy.prefetch_layers, ebb_py_size, &policy.smallest_bytes)
-    return EBB_NONE_AFTER(&caller, ebb_sched_set_policy(caller.sched, policy));
+    EBB_PARSE_WITH_CALLER("iO&O&O&", &policy.state_mode, ebb_py_size,
+                          &policy.optimizer_offload_bytes, ebb_py_size, &policy.prefetch_layers,
+                          ebb_py_size, &policy.smallest_bytes)
+    return EBB_NONE_AFTER(ebb_sched_set_policy(caller.sched, policy));
 }
 
 static PyObject *begin(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_activity activity = EBB_IDLE;
     int claim = 0;
-    EBB_PARSE("i|p", &activity, &claim)
-    return EBB_NONE_AFTER(&caller, ebb_sched_begin(caller.sched, caller.stream, activity, claim));
+    EBB_PARSE_WITH_CALLER("i|p", &activity, &claim)
+    return EBB_NONE_AFTER(ebb_sched_begin(caller.sched, caller.stream, activity, claim));
 }
 
 static PyObject *end_step(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    EBB_PARSE("")
-    return EBB_NONE_AFTER(&caller, ebb_sched_end_step(caller.sched, caller.stream));
+    EBB_PARSE_WITH_CALLER("")
+    return EBB_NONE_AFTER(ebb_sched_end_step(caller.sched, caller.stream));
 }
 
 static PyObject *hold(PyObject *Py_UNUSED(module), PyObject *arguments) {
     unsigned long long key = 0;
     PyObject *list = NULL;
     int write = 0;
-    EBB_PARSE("KO!p", &key, &PyList_Type, &list, &write)
+    EBB_PARSE_WITH_CALLER("KO!p", &key, &PyList_Type, &list, &write)
     size_t count = (size_t)PyList_Size(list);
     ebb_range *ranges = PyMem_Calloc(count + 1, sizeof *ranges);
     bool is_well = ranges || PyErr_NoMemory();
@@ -35,8 +36,8 @@ static PyObject *hold(PyObject *Py_UNUSED(module), PyObject *arguments) {
         is_well = ebb_py_range(PyList_GetItem(list, (Py_ssize_t)i), &ranges[i]);
     }
     ebb_hold *held = NULL;
-    is_well = is_well && EBB_CALL(&caller, ebb_sched_hold(caller.sched, caller.stream, key, ranges,
-                                                          count, write, &held));
+    is_well = is_well && EBB_CALL(ebb_sched_hold(caller.sched, caller.stream, key, ranges, count,
+                                                 write, &held));
     PyMem_Free(ranges);
     return is_well ? ebb_py_handle(&caller, EBB_END_HOLD, held, NO_BYTES) : NULL;
 }
@@ -46,9 +47,8 @@ static PyObject *save(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int offload = 0;
     size_t layer = 0;
     ebb_saved *saved = NULL;
-    EBB_PARSE("O&pO&", ebb_py_range, &range, &offload, ebb_py_size, &layer)
-    return EBB_CALL(&caller,
-                    ebb_sched_save(caller.sched, caller.stream, range, offload, layer, &saved))
+    EBB_PARSE_WITH_CALLER("O&pO&", ebb_py_range, &range, &offload, ebb_py_size, &layer)
+    return EBB_CALL(ebb_sched_save(caller.sched, caller.stream, range, offload, layer, &saved))
                ? ebb_py_handle(&caller, EBB_DROP_SAVED, saved, NO_BYTES)
                : NULL;
 }
@@ -57,8 +57,8 @@ static PyObject *restore(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_saved *saved = NULL;
     ebb_range bytes = NO_BYTES;
     ebb_hold *held = NULL;
-    EBB_PARSE("O&|O&", ebb_py_pointer, &saved, ebb_py_range, &bytes)
-    return EBB_CALL(&caller, ebb_sched_restore(caller.sched, caller.stream, saved, &held))
+    EBB_PARSE_WITH_CALLER("O&|O&", ebb_py_pointer, &saved, ebb_py_range, &bytes)
+    return EBB_CALL(ebb_sched_restore(caller.sched, caller.stream, saved, &held))
                ? ebb_py_handle(&caller, EBB_END_HOLD, held, bytes)
                : NULL;
 }
@@ -69,37 +69,36 @@ static PyObject *announce_adamw(PyObject *Py_UNUSED(module), PyObject *arguments
     ebb_adamw_options *options = &task.options;
     ebb_range *arrays = task.arrays;
     ebb_job *job = NULL;
-    EBB_PARSE("K(ddddddKK)iiO&(O&O&O&O&O&O&)", &task.key, &options->lr, &options->beta1,
-              &options->beta2, &options->eps, &options->weight_decay, &options->gradient_scale,
-              &options->step, &options->maximize, &task.dtype, &task.gradient_dtype, ebb_py_size,
-              &task.count, ebb_py_range, &arrays[0], ebb_py_range, &arrays[1], ebb_py_range,
-              &arrays[2], ebb_py_range, &arrays[3], ebb_py_range, &arrays[4], ebb_py_range,
-              &arrays[5])
+    EBB_PARSE_WITH_CALLER("K(ddddddKK)iiO&(O&O&O&O&O&O&)", &task.key, &options->lr, &options->beta1,
+                          &options->beta2, &options->eps, &options->weight_decay,
+                          &options->gradient_scale, &options->step, &options->maximize, &task.dtype,
+                          &task.gradient_dtype, ebb_py_size, &task.count, ebb_py_range, &arrays[0],
+                          ebb_py_range, &arrays[1], ebb_py_range, &arrays[2], ebb_py_range,
+                          &arrays[3], ebb_py_range, &arrays[4], ebb_py_range, &arrays[5])
     task.launcher = caller.allocator;
-    return EBB_CALL(&caller, ebb_adamw_announce(caller.sched, &task, &job))
+    return EBB_CALL(ebb_adamw_announce(caller.sched, &task, &job))
                ? ebb_py_handle(&caller, EBB_DROP_JOB, job, NO_BYTES)
                : NULL;
 }
 
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_job *job = NULL;
-    EBB_PARSE("O&", ebb_py_pointer, &job)
-    return EBB_NONE_AFTER(&caller, job ? ebb_sched_run(caller.sched, caller.stream, job) : EBB_OK);
+    EBB_PARSE_WITH_CALLER("O&", ebb_py_pointer, &job)
+    return EBB_NONE_AFTER(job ? ebb_sched_run(caller.sched, caller.stream, job) : EBB_OK);
 }
 
 static PyObject *discard(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_range range;
-    EBB_PARSE("O&", ebb_py_range, &range)
-    return EBB_NONE_AFTER(&caller, caller.device
-                                       ? ebb_device_discard(caller.device, (void *)range.storage,
-                                                            range.offset_bytes, range.size_bytes)
-                                       : ebb_ram_discard(ebb_process_ram(), range));
+    EBB_PARSE_WITH_CALLER("O&", ebb_py_range, &range)
+    return EBB_NONE_AFTER(caller.device ? ebb_device_discard(caller.device, (void *)range.storage,
+                                                             range.offset_bytes, range.size_bytes)
+                                        : ebb_ram_discard(ebb_process_ram(), range));
 }
 
 static PyObject *is_damaged(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_range range;
     bool damaged = false;
-    EBB_PARSE("O&", ebb_py_range, &range)
+    EBB_PARSE_WITH_CALLER("O&", ebb_py_range, &range)
     EBB_WITHOUT_GIL(damaged = caller.device ? ebb_device_is_damaged(caller.device, range.storage)
                                             : ebb_ram_is_damaged(ebb_process_ram(), range.storage));
     return PyBool_FromLong(damaged);

@@ -40,95 +40,70 @@ static int parse_layout(PyObject *tuple, void *address) {
                             &layout->slot_rows);
 }
 
-static PyObject *check_router(PyObject *Py_UNUSED(module), PyObject *tuple) {
+static PyObject *moe_check_router(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_moe_router router;
-    if (!parse_router(tuple, &router)) {
-        return NULL;
-    }
-    return ebb_py_none_or_raise(ebb_moe_check_router(&router));
+    EBB_PARSE("O&", parse_router, &router)
+    return EBB_NONE_AFTER(ebb_moe_check_router(&router));
 }
 
-static PyObject *route(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *moe_route(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_moe_router router;
     ebb_moe_matrix logits;
     ebb_moe_routing routing;
-    if (!PyArg_ParseTuple(args, "O&O&O&", parse_router, &router, parse_matrix, &logits,
-                          parse_routing, &routing)) {
-        return NULL;
-    }
-    ebb_status status;
-    EBB_WITHOUT_GIL(status = ebb_moe_route(&router, &logits, &routing));
-    return ebb_py_none_or_raise(status);
+    EBB_PARSE("O&O&O&", parse_router, &router, parse_matrix, &logits, parse_routing, &routing)
+    return EBB_NONE_AFTER(ebb_moe_route(&router, &logits, &routing));
 }
 
-static PyObject *route_backward(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *moe_route_backward(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_moe_router router;
     ebb_moe_matrix logits;
     ebb_moe_routing routing;
     void *grad_weights;
     ebb_moe_matrix grad_logits;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&", parse_router, &router, parse_matrix, &logits,
-                          parse_routing, &routing, ebb_py_address, &grad_weights, parse_matrix,
-                          &grad_logits)) {
-        return NULL;
-    }
-    ebb_status status;
-    EBB_WITHOUT_GIL(
-        status = ebb_moe_route_backward(&router, &logits, &routing, grad_weights, &grad_logits));
-    return ebb_py_none_or_raise(status);
+    EBB_PARSE("O&O&O&O&O&", parse_router, &router, parse_matrix, &logits, parse_routing, &routing,
+              ebb_py_address, &grad_weights, parse_matrix, &grad_logits)
+    return EBB_NONE_AFTER(
+        ebb_moe_route_backward(&router, &logits, &routing, grad_weights, &grad_logits));
 }
 
-static PyObject *sort(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *moe_sort(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_moe_routing routing;
     ebb_moe_layout layout;
-    if (!PyArg_ParseTuple(args, "O&O&", parse_routing, &routing, parse_layout, &layout)) {
-        return NULL;
-    }
-    ebb_status status;
-    EBB_WITHOUT_GIL(status = ebb_moe_sort(&routing, &layout));
-    return ebb_py_none_or_raise(status);
+    EBB_PARSE("O&O&", parse_routing, &routing, parse_layout, &layout)
+    return EBB_NONE_AFTER(ebb_moe_sort(&routing, &layout));
 }
 
 typedef ebb_status row_mover(const ebb_moe_matrix *from, const int64_t *row_tokens,
                              const ebb_moe_matrix *to);
 
-static PyObject *move_rows(row_mover *move, PyObject *args) {
+static PyObject *move_rows(row_mover *move, PyObject *arguments) {
     ebb_moe_matrix from;
     void *row_tokens;
     ebb_moe_matrix to;
-    if (!PyArg_ParseTuple(args, "O&O&O&", parse_matrix, &from, ebb_py_address, &row_tokens,
-                          parse_matrix, &to)) {
-        return NULL;
-    }
-    ebb_status status;
-    EBB_WITHOUT_GIL(status = move(&from, row_tokens, &to));
-    return ebb_py_none_or_raise(status);
+    EBB_PARSE("O&O&O&", parse_matrix, &from, ebb_py_address, &row_tokens, parse_matrix, &to)
+    return EBB_NONE_AFTER(move(&from, row_tokens, &to));
 }
 
-static PyObject *permute(PyObject *Py_UNUSED(module), PyObject *args) {
-    return move_rows(ebb_moe_permute, args);
+static PyObject *moe_permute(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    return move_rows(ebb_moe_permute, arguments);
 }
 
-static PyObject *permute_backward(PyObject *Py_UNUSED(module), PyObject *args) {
-    return move_rows(ebb_moe_permute_backward, args);
+static PyObject *moe_permute_backward(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    return move_rows(ebb_moe_permute_backward, arguments);
 }
 
-static PyObject *unpermute(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *moe_unpermute(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_moe_matrix rows;
     void *slot_rows;
     void *weights;
     size_t topk;
     ebb_moe_matrix tokens;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&", parse_matrix, &rows, ebb_py_address, &slot_rows,
-                          ebb_py_address, &weights, ebb_py_size, &topk, parse_matrix, &tokens)) {
-        return NULL;
-    }
-    ebb_status status;
-    EBB_WITHOUT_GIL(status = ebb_moe_unpermute(&rows, slot_rows, weights, topk, &tokens));
-    return ebb_py_none_or_raise(status);
+    EBB_PARSE("O&O&O&O&O&", parse_matrix, &rows, ebb_py_address, &slot_rows, ebb_py_address,
+              &weights, ebb_py_size, &topk, parse_matrix, &tokens)
+    return EBB_NONE_AFTER(ebb_moe_unpermute(&rows, slot_rows, weights, topk, &tokens));
 }
 
-static PyObject *unpermute_backward(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *moe_unpermute_backward(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_moe_matrix grad_tokens;
     ebb_moe_matrix rows;
     void *slot_rows;
@@ -136,39 +111,27 @@ static PyObject *unpermute_backward(PyObject *Py_UNUSED(module), PyObject *args)
     size_t topk;
     ebb_moe_matrix grad_rows;
     void *grad_weights;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&O&", parse_matrix, &grad_tokens, parse_matrix, &rows,
-                          ebb_py_address, &slot_rows, ebb_py_address, &weights, ebb_py_size, &topk,
-                          parse_matrix, &grad_rows, ebb_py_address, &grad_weights)) {
-        return NULL;
-    }
-    ebb_status status;
-    EBB_WITHOUT_GIL(status = ebb_moe_unpermute_backward(&grad_tokens, &rows, slot_rows, weights,
-                                                        topk, grad_rows.data ? &grad_rows : NULL,
-                                                        grad_weights));
-    return ebb_py_none_or_raise(status);
+    EBB_PARSE("O&O&O&O&O&O&O&", parse_matrix, &grad_tokens, parse_matrix, &rows, ebb_py_address,
+              &slot_rows, ebb_py_address, &weights, ebb_py_size, &topk, parse_matrix, &grad_rows,
+              ebb_py_address, &grad_weights)
+    return EBB_NONE_AFTER(ebb_moe_unpermute_backward(&grad_tokens, &rows, slot_rows, weights, topk,
+                                                     grad_rows.data ? &grad_rows : NULL,
+                                                     grad_weights));
 }
 
-static PyObject *place_experts(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *moe_place_experts(PyObject *Py_UNUSED(module), PyObject *arguments) {
     void *loads;
     size_t num_experts;
     size_t num_ranks;
     void *ranks;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&", ebb_py_address, &loads, ebb_py_size, &num_experts,
-                          ebb_py_size, &num_ranks, ebb_py_address, &ranks)) {
-        return NULL;
-    }
-    return ebb_py_none_or_raise(ebb_moe_place_experts(loads, num_experts, num_ranks, ranks));
+    EBB_PARSE("O&O&O&O&", ebb_py_address, &loads, ebb_py_size, &num_experts, ebb_py_size,
+              &num_ranks, ebb_py_address, &ranks)
+    return EBB_NONE_AFTER(ebb_moe_place_experts(loads, num_experts, num_ranks, ranks));
 }
 
 PyMethodDef ebb_py_moe_methods[] = {
-    {"moe_check_router", check_router, METH_O, NULL},
-    {"moe_route", route, METH_VARARGS, NULL},
-    {"moe_route_backward", route_backward, METH_VARARGS, NULL},
-    {"moe_sort", sort, METH_VARARGS, NULL},
-    {"moe_permute", permute, METH_VARARGS, NULL},
-    {"moe_permute_backward", permute_backward, METH_VARARGS, NULL},
-    {"moe_unpermute", unpermute, METH_VARARGS, NULL},
-    {"moe_unpermute_backward", unpermute_backward, METH_VARARGS, NULL},
-    {"moe_place_experts", place_experts, METH_VARARGS, NULL},
-    {NULL, NULL, 0, NULL},
-};
+    EBB_METHOD(moe_check_router),   EBB_METHOD(moe_route),
+    EBB_METHOD(moe_route_backward), EBB_METHOD(moe_sort),
+    EBB_METHOD(moe_permute),        EBB_METHOD(moe_permute_backward),
+    EBB_METHOD(moe_unpermute),      EBB_METHOD(moe_unpermute_backward),
+    EBB_METHOD(moe_place_experts),  {NULL, NULL, 0, NULL}};

@@ -22,12 +22,9 @@ static int parse_trace(PyObject *tables, void *result) {
 static PyObject *plan_need(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_trace trace;
     ebb_need need;
-    ebb_status status = EBB_OK;
-    if (!PyArg_ParseTuple(arguments, "O&", parse_trace, &trace)) {
-        return NULL;
-    }
-    EBB_WITHOUT_GIL(status = ebb_plan_need(&trace, &need));
-    return status == EBB_OK ? Py_BuildValue("(kI)", need.bytes, need.point) : ebb_py_raise(status);
+    EBB_PARSE("O&", parse_trace, &trace)
+    return EBB_CALL(ebb_plan_need(&trace, &need)) ? Py_BuildValue("(kI)", need.bytes, need.point)
+                                                  : NULL;
 }
 
 static ebb_status plan_and_simulate(const ebb_trace *trace, const ebb_plan_options *options,
@@ -44,20 +41,17 @@ static PyObject *plan_forecast(PyObject *Py_UNUSED(module), PyObject *arguments)
     ebb_plan_options options = {0};
     const char *tiers = NULL;
     Py_ssize_t tier_bytes = 0;
-    if (!PyArg_ParseTuple(arguments, "O&y#ki", parse_trace, &trace, &tiers, &tier_bytes,
-                          &options.margin_bytes, &options.strategy)) {
-        return NULL;
-    }
+    EBB_PARSE("O&y#ki", parse_trace, &trace, &tiers, &tier_bytes, &options.margin_bytes,
+              &options.strategy)
     memcpy(options.tiers, tiers, ebb_min((size_t)tier_bytes, sizeof options.tiers));
     options.tier_count = (size_t)tier_bytes / sizeof(ebb_tier);
     ebb_forecast got;
-    ebb_status status = EBB_OK;
-    EBB_WITHOUT_GIL(status = plan_and_simulate(&trace, &options, &got));
     const uint64_t *stalls = got.phase_stall_ns;
-    return status == EBB_OK ? Py_BuildValue("(k(kkk)kkk)", got.step_ns, stalls[EBB_PHASE_FORWARD],
-                                            stalls[EBB_PHASE_BACKWARD], stalls[EBB_PHASE_UPDATE],
-                                            got.peak_bytes[0], got.read_bytes, got.written_bytes)
-                            : ebb_py_raise(status);
+    return EBB_CALL(plan_and_simulate(&trace, &options, &got))
+               ? Py_BuildValue("(k(kkk)kkk)", got.step_ns, stalls[EBB_PHASE_FORWARD],
+                               stalls[EBB_PHASE_BACKWARD], stalls[EBB_PHASE_UPDATE],
+                               got.peak_bytes[0], got.read_bytes, got.written_bytes)
+               : NULL;
 }
 
 PyMethodDef ebb_py_plan_methods[] = {

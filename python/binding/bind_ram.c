@@ -1,26 +1,12 @@
 /* What only RAM has: the allocator hook, the session, its blocks, and the gradient norm. */
-#include "calls.h"
+#include "binding.h"
 #include "os/capacity.h"
 
-/* As EBB_PARSE, for a function that takes no caller. */
-#define EBB_PARSE_FOR_RAM(...)                       \
-    ebb_py_caller caller = {0};                      \
-    if (!PyArg_ParseTuple(arguments, __VA_ARGS__)) { \
-        return NULL;                                 \
-    }
-
-static PyObject *hook_allocator(PyObject *Py_UNUSED(module), PyObject *arguments) {
+static PyObject *hook(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *library = NULL;
-    return PyArg_ParseTuple(arguments, "s", &library)
-               ? ebb_py_none_or_raise(ebb_hook_allocator(library))
-               : NULL;
-}
-
-static PyObject *hook_scratch(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    const char *library = NULL;
-    return PyArg_ParseTuple(arguments, "s", &library)
-               ? ebb_py_none_or_raise(ebb_hook_scratch(library))
-               : NULL;
+    int for_scratch = 0;
+    EBB_PARSE("sp", &library, &for_scratch)
+    return EBB_NONE_AFTER(for_scratch ? ebb_hook_scratch(library) : ebb_hook_allocator(library));
 }
 
 static PyObject *hook_call_count(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
@@ -38,14 +24,14 @@ static PyObject *open_session(PyObject *Py_UNUSED(module), PyObject *arguments) 
         ebb_py_parse_caller(Py_None, &caller) &&
         PyArg_ParseTuple(arguments, "O&O&O&", ebb_py_size, &options.budget_bytes, ebb_py_size,
                          &options.margin_bytes, ebb_py_disk, &options.disk) &&
-        EBB_CALL(&caller, ebb_ram_open(ebb_process_ram(), &options));
+        EBB_CALL(ebb_ram_open(ebb_process_ram(), &options));
     PyMem_Free((void *)options.disk.folders);
     return opened ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *close_session(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     ebb_py_caller caller = {0};
-    return EBB_NONE_AFTER(&caller, ebb_ram_close(ebb_process_ram()));
+    return EBB_NONE_AFTER(ebb_ram_close(ebb_process_ram()));
 }
 
 static PyObject *declare(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -61,11 +47,11 @@ static PyObject *make(PyObject *Py_UNUSED(module), PyObject *arguments) {
     size_t size_bytes = 0;
     void *source = NULL;
     ebb_identity identity = {.role = EBB_ROLE_UNKNOWN};
-    EBB_PARSE_FOR_RAM("O&O&|iK", ebb_py_size, &size_bytes, ebb_py_address, &source, &identity.role,
-                      &identity.key)
+    EBB_PARSE("O&O&|iK", ebb_py_size, &size_bytes, ebb_py_address, &source, &identity.role,
+              &identity.key)
     void *storage = NULL;
     const ebb_identity *known = identity.role == EBB_ROLE_UNKNOWN ? NULL : &identity;
-    return EBB_CALL(&caller, ebb_ram_make(ebb_process_ram(), size_bytes, source, known, &storage))
+    return EBB_CALL(ebb_ram_make(ebb_process_ram(), size_bytes, source, known, &storage))
                ? ebb_py_handle(&caller, EBB_FREE_BLOCK, storage,
                                (ebb_range){storage, 0, size_bytes})
                : NULL;
@@ -73,8 +59,8 @@ static PyObject *make(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 static PyObject *vacate(PyObject *Py_UNUSED(module), PyObject *arguments) {
     size_t size_bytes = 0;
-    EBB_PARSE_FOR_RAM("|O&", ebb_py_size, &size_bytes)
-    return EBB_NONE_AFTER(&caller, ebb_ram_vacate(ebb_process_ram(), size_bytes));
+    EBB_PARSE("|O&", ebb_py_size, &size_bytes)
+    return EBB_NONE_AFTER(ebb_ram_vacate(ebb_process_ram(), size_bytes));
 }
 
 static PyObject *is_crowded(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
@@ -86,24 +72,22 @@ static PyObject *gradient_ready(PyObject *Py_UNUSED(module), PyObject *arguments
     unsigned long long key = 0;
     ebb_dtype dtype = EBB_F32;
     size_t count = 0;
-    EBB_PARSE_FOR_RAM("O&KiO&", ebb_py_address, &storage, &key, &dtype, ebb_py_size, &count)
-    return EBB_NONE_AFTER(&caller,
-                          ebb_ram_gradient_ready(ebb_process_ram(), storage, key, dtype, count));
+    EBB_PARSE("O&KiO&", ebb_py_address, &storage, &key, &dtype, ebb_py_size, &count)
+    return EBB_NONE_AFTER(ebb_ram_gradient_ready(ebb_process_ram(), storage, key, dtype, count));
 }
 
 static PyObject *sum_squares(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_range range;
     ebb_dtype dtype = EBB_F32;
     double sum = 0;
-    EBB_PARSE_FOR_RAM("O&i", ebb_py_range, &range, &dtype)
-    return EBB_CALL(&caller, ebb_ram_sum_squares(ebb_process_ram(), range, dtype, &sum))
+    EBB_PARSE("O&i", ebb_py_range, &range, &dtype)
+    return EBB_CALL(ebb_ram_sum_squares(ebb_process_ram(), range, dtype, &sum))
                ? PyFloat_FromDouble(sum)
                : NULL;
 }
 
 PyMethodDef ebb_py_ram_methods[] = {
-    EBB_METHOD(hook_allocator), EBB_METHOD(hook_scratch),   EBB_METHOD(hook_call_count),
-    EBB_METHOD(memory_limit),   EBB_METHOD(open_session),   EBB_METHOD(close_session),
-    EBB_METHOD(declare),        EBB_METHOD(make),           EBB_METHOD(vacate),
-    EBB_METHOD(is_crowded),     EBB_METHOD(gradient_ready), EBB_METHOD(sum_squares),
-    {NULL, NULL, 0, NULL}};
+    EBB_METHOD(hook),           EBB_METHOD(hook_call_count), EBB_METHOD(memory_limit),
+    EBB_METHOD(open_session),   EBB_METHOD(close_session),   EBB_METHOD(declare),
+    EBB_METHOD(make),           EBB_METHOD(vacate),          EBB_METHOD(is_crowded),
+    EBB_METHOD(gradient_ready), EBB_METHOD(sum_squares),     {NULL, NULL, 0, NULL}};

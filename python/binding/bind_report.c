@@ -1,37 +1,31 @@
 /* The report of either memory, and its last step, as plain Python data. */
-#include <stdlib.h>
-
-#include "calls.h"
+#include "binding.h"
 
 typedef unsigned long long count;
 
 #define TABLE(name, items, count) name, (const char *)(items), (count) * sizeof *(items)
 
 /* Each table is the bytes of an array: ebbtide/_trace/trace.py unpacks them. */
-static PyObject *step_fields(const ebb_step_trace *step, bool knows_the_disk) {
+static void take_step(const ebb_step_trace *step, void *fields) {
+    PyGILState_STATE gil = PyGILState_Ensure();
     const ebb_trace *trace = &step->trace;
     const ebb_plan_options *options = &step->options;
-    return Py_BuildValue("{sKsKsisNsy#sy#sy#sy#sy#}", "budget_bytes",
-                         (count)options->tiers[0].capacity_bytes, "margin_bytes",
-                         (count)options->margin_bytes, "strategy", (int)options->strategy,
-                         "knows_the_disk", PyBool_FromLong(knows_the_disk),
-                         TABLE("tiers", options->tiers, options->tier_count),
-                         TABLE("points", trace->points, trace->point_count),
-                         TABLE("pieces", trace->pieces, trace->piece_count),
-                         TABLE("uses", trace->uses, trace->use_count),
-                         TABLE("samples", step->samples, trace->point_count));
+    *(PyObject **)fields = Py_BuildValue(
+        "{sKsKsisy#sy#sy#sy#sy#}", "budget_bytes", (count)options->tiers[0].capacity_bytes,
+        "margin_bytes", (count)options->margin_bytes, "strategy", (int)options->strategy,
+
+        TABLE("tiers", options->tiers, options->tier_count),
+        TABLE("points", trace->points, trace->point_count),
+        TABLE("pieces", trace->pieces, trace->piece_count),
+        TABLE("uses", trace->uses, trace->use_count),
+        TABLE("samples", step->samples, trace->point_count));
+    PyGILState_Release(gil);
 }
 
 static PyObject *last_step(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    ebb_step_trace *step = NULL;
-    ebb_report got;
-    EBB_PARSE("")
-    EBB_WITHOUT_GIL(ebb_sched_report(caller.sched, &got));
-    PyObject *fields = EBB_CALL(&caller, ebb_sched_last_step(caller.sched, &step))
-                           ? step_fields(step, got.disk_read_bytes_per_s > 0)
-                           : NULL;
-    free(step);
-    return fields;
+    PyObject *fields = NULL;
+    EBB_PARSE_WITH_CALLER("")
+    return EBB_CALL(ebb_sched_last_step(caller.sched, take_step, (void *)&fields)) ? fields : NULL;
 }
 
 #define NUMBER(name, value) name, (count)(value)
@@ -51,10 +45,10 @@ static PyObject *role_fields(ebb_role_counts role) {
 
 static PyObject *report(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_report got;
-    EBB_PARSE("")
+    EBB_PARSE_WITH_CALLER("")
     EBB_WITHOUT_GIL(ebb_sched_report(caller.sched, &got));
     return Py_BuildValue(
-        "{sKsKsKsKsKsKsKsKsKsKsKsKsKsKsdsdsdsNsNs(NNNN)}", FIELD(got, budget_bytes),
+        "{sKsKsKsKsKsKsKsKsKsKsKsKsKsKsdsdsdsNsNsNs(NNNN)}", FIELD(got, budget_bytes),
         FIELD(got, peak_bytes), FIELD(got, peak_reserved_bytes), FIELD(got, margin_bytes),
         FIELD(got, needed_bytes), FIELD(got, pinned_bytes),
         NUMBER("peak_pinned_bytes", got.pinned_peak_bytes),
@@ -63,9 +57,10 @@ static PyObject *report(PyObject *Py_UNUSED(module), PyObject *arguments) {
         FIELD(got, favoured_mode), "stall_seconds", (double)got.stall_ns / 1e9,
         "to_host_bytes_per_second", got.to_host_bytes_per_s, "to_device_bytes_per_second",
         got.to_device_bytes_per_s, "planned", PyBool_FromLong(got.planned), "swap_in_memory",
-        PyBool_FromLong(got.swap_in_memory), "roles", role_fields(got.roles[EBB_ROLE_ACTIVATION]),
-        role_fields(got.roles[EBB_ROLE_PARAMETER]), role_fields(got.roles[EBB_ROLE_GRADIENT]),
-        role_fields(got.roles[EBB_ROLE_OPTIMIZER]));
+        PyBool_FromLong(got.swap_in_memory), "knows_the_disk",
+        PyBool_FromLong(got.disk_read_bytes_per_s > 0), "roles",
+        role_fields(got.roles[EBB_ROLE_ACTIVATION]), role_fields(got.roles[EBB_ROLE_PARAMETER]),
+        role_fields(got.roles[EBB_ROLE_GRADIENT]), role_fields(got.roles[EBB_ROLE_OPTIMIZER]));
 }
 
 PyMethodDef ebb_py_report_methods[] = {

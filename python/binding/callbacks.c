@@ -3,7 +3,7 @@
 #include <stdarg.h>
 
 #include "base/error.h"
-#include "calls.h"
+#include "binding.h"
 #include "tasks/adamw.h"
 
 typedef struct exception {
@@ -165,6 +165,5 @@ ebb_device_callbacks ebb_py_callbacks(PyObject *allocator) {
                                   .disown = disown,
                                   .usage = usage,
                                   .reserve = reserve,
-
                                   .sum_squares = sum_squares};
 }

@@ -1,7 +1,7 @@
 /* A device, and what a scheduler hands out, as Python objects. */
 #include <string.h>
 
-#include "calls.h"
+#include "binding.h"
 
 #define DEVICE_CAPSULE "ebbtide.device"
 
@@ -23,8 +23,9 @@ typedef struct handle_object {
 /* Devices of an earlier era are abandoned. */
 static unsigned era;
 
-void ebb_py_abandon_devices(void) {
+PyObject *ebb_py_abandon_devices(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     era++;
+    Py_RETURN_NONE;
 }
 
 static void shut_down(ebb_device *device, ebb_driver *driver) {

@@ -35,10 +35,6 @@ PyObject *ebb_py_raise(ebb_status status) {
     return NULL;
 }
 
-PyObject *ebb_py_none_or_raise(ebb_status status) {
-    return status == EBB_OK ? Py_NewRef(Py_None) : ebb_py_raise(status);
-}
-
 int ebb_py_address(PyObject *number, void *address) {
     *(void **)address = PyLong_AsVoidPtr(number);
     return !PyErr_Occurred();

@@ -84,7 +84,7 @@ class Session:
             _count_or_default("io_threads", io_threads),
         )
         self._close_forgotten()
-        if not paging.is_open():
+        if not paging.pager:
             _native.close_session()  # if Ctrl-C cut an opening or a closing short
         if moe := sys.modules.get("ebbtide.moe"):
             moe.empty_cache()
@@ -188,7 +188,7 @@ class Session:
         self._check_open()
         step = unpacked(self._memory.last_step())
         if not step["knows_the_disk"]:  # too little has moved, and a prediction needs its rates
-            *_, write_rate, read_rate = _native.examine_folder(self._folders[0])
+            *_, write_rate, read_rate = _native.examine_folder(os.fsencode(self._folders[0]))
             capacity_bytes, _, _, handling = step["tiers"][-1]
             step["tiers"][-1] = (capacity_bytes, read_rate, write_rate, handling)
         write_trace(step, path)

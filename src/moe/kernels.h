@@ -71,7 +71,10 @@ typedef struct ebb_moe_kernels {
 
 extern const ebb_moe_kernels ebb_moe_plain, ebb_moe_neon, ebb_moe_avx2, ebb_moe_avx512;
 
-const ebb_moe_kernels *ebb_moe_kernels_for(ebb_isa isa);
+static inline const ebb_moe_kernels *ebb_moe_kernels_for(ebb_isa isa) {
+    static const ebb_moe_kernels *const variants[EBB_ISA_COUNT] = EBB_VARIANTS(ebb_moe);
+    return variants[isa];
+}
 
 /* The plain kernels, for the columns that are left after the last whole vector. */
 void ebb_moe_sum_from(void *to, const ebb_row_terms *terms, size_t first);

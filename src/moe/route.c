@@ -3,15 +3,13 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "base/error.h"
 #include "base/options.h"
 #include "moe/capacity.h"
 #include "moe/checks.h"
 #include "moe/kernels.h"
+#include "os/thread.h"
 
 /* Less than this is not worth waking a thread for. */
 #define LOGITS_PER_THREAD 8192
@@ -112,13 +110,8 @@ static ebb_status read_call(ebb_moe_router *router, ebb_moe_routing *routing, eb
 }
 
 static size_t count_threads(const ebb_route_job *job) {
-#ifdef _OPENMP
     size_t useful = job->logits.rows * job->logits.columns / LOGITS_PER_THREAD;
     return ebb_max(1, ebb_min(useful, (size_t)omp_get_max_threads()));
-#else
-    (void)job;
-    return 1;
-#endif
 }
 
 static void *allocate_scratch(const ebb_route_job *job, size_t threads, size_t least_bytes) {

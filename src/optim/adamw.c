@@ -14,24 +14,23 @@
 /* Threads take pieces as they become free, so one that shares its core with I/O delays nobody. */
 #define PIECE_ELEMENTS ((size_t)16384)
 
-static const ebb_optim_kernels *const variants[EBB_ISA_COUNT] = {
-    [EBB_ISA_PLAIN] = &ebb_optim_plain,
-#if defined(__x86_64__)
-    [EBB_ISA_AVX2] = &ebb_optim_avx2,
-    [EBB_ISA_AVX512] = &ebb_optim_avx512,
-#elif defined(__aarch64__)
-    [EBB_ISA_NEON] = &ebb_optim_neon,
-#endif
-};
+static const ebb_optim_kernels *const variants[EBB_ISA_COUNT] = EBB_VARIANTS(ebb_optim);
 
-/* Flushing denormals is a setting of each thread, and would make the bits depend on which thread
- * took a piece. Returns the settings to restore. */
-static fenv_t use_ieee_arithmetic(void) {
-    fenv_t previous;
-    fegetenv(&previous);
-    fesetenv(FE_DFL_ENV);
-    return previous;
-}
+/* Runs a statement for each piece, from `begin` up to `end`, on all threads. Flushing denormals is
+ * a setting of each thread, and would make the bits depend on which thread took a piece. */
+#define PRAGMA(words) _Pragma(#words)
+#define IN_PIECES(count, length, statement)                          \
+    PRAGMA(omp parallel if ((count) > (length))) {                   \
+        fenv_t previous;                                             \
+        fegetenv(&previous);                                         \
+        fesetenv(FE_DFL_ENV);                                        \
+        PRAGMA(omp for schedule(guided) nowait)                      \
+        for (size_t begin = 0; begin < (count); begin += (length)) { \
+            size_t end = ebb_min(begin + (length), (count));         \
+            statement;                                               \
+        }                                                            \
+        fesetenv(&previous);                                         \
+    }
 
 static ebb_status check_below(const char *name, double value, double limit) {
     if (value >= 0 && value < limit) {
@@ -135,24 +134,13 @@ static void update_misaligned(const ebb_optim_kernels *kernels, const ebb_adamw_
     }
 }
 
-static void update_in_pieces(const ebb_optim_kernels *kernels, const ebb_adamw_options *options,
-                             const ebb_adamw_arrays *arrays) {
-    const size_t count = arrays->count;
-    const bool aligned = (uintptr_t)arrays->parameter % ebb_dtype_bytes(arrays->dtype) == 0;
-#pragma omp parallel if (count > PIECE_ELEMENTS)
-    {
-        fenv_t previous = use_ieee_arithmetic();
-        const ebb_adamw_factors factors = factors_of(options);
-#pragma omp for schedule(guided) nowait
-        for (size_t begin = 0; begin < count; begin += PIECE_ELEMENTS) {
-            size_t end = ebb_min(begin + PIECE_ELEMENTS, count);
-            if (aligned) {
-                kernels->update(&factors, arrays, begin, end);
-            } else {
-                update_misaligned(kernels, &factors, arrays, begin, end);
-            }
-        }
-        fesetenv(&previous);
+static void update_piece(const ebb_optim_kernels *kernels, const ebb_adamw_options *options,
+                         const ebb_adamw_arrays *arrays, size_t begin, size_t end) {
+    const ebb_adamw_factors factors = factors_of(options);
+    if ((uintptr_t)arrays->parameter % ebb_dtype_bytes(arrays->dtype) == 0) {
+        kernels->update(&factors, arrays, begin, end);
+    } else {
+        update_misaligned(kernels, &factors, arrays, begin, end);
     }
 }
 
@@ -164,7 +152,8 @@ ebb_status ebb_adamw_update_on(ebb_isa isa, const ebb_adamw_options *options,
     EBB_TRY(ebb_options_copy(&our_arrays, sizeof our_arrays, arrays, "ebb_adamw_arrays"));
     EBB_TRY(check_options(&our_options));
     EBB_TRY(check_arrays(&our_arrays));
-    update_in_pieces(variants[isa], &our_options, &our_arrays);
+    IN_PIECES(our_arrays.count, PIECE_ELEMENTS,
+              update_piece(variants[isa], &our_options, &our_arrays, begin, end))
     return EBB_OK;
 }
 
@@ -175,16 +164,7 @@ ebb_status ebb_adamw_update(const ebb_adamw_options *options, const ebb_adamw_ar
 ebb_status ebb_scale_on(ebb_isa isa, void *values, ebb_dtype dtype, size_t count, double factor) {
     EBB_TRY(check_dtype(dtype));
     EBB_TRY(count ? check_array("values", values, ebb_dtype_bytes(dtype)) : EBB_OK);
-#pragma omp parallel if (count > PIECE_ELEMENTS)
-    {
-        fenv_t previous = use_ieee_arithmetic();
-#pragma omp for schedule(guided) nowait
-        for (size_t begin = 0; begin < count; begin += PIECE_ELEMENTS) {
-            size_t end = ebb_min(begin + PIECE_ELEMENTS, count);
-            variants[isa]->scale(values, dtype, begin, end, (float)factor);
-        }
-        fesetenv(&previous);
-    }
+    IN_PIECES(count, PIECE_ELEMENTS, variants[isa]->scale(values, dtype, begin, end, (float)factor))
     return EBB_OK;
 }
 
@@ -207,16 +187,8 @@ ebb_status ebb_sum_squares_on(ebb_isa isa, const void *values, ebb_dtype dtype, 
     }
     EBB_TRY(check_array("values", values, ebb_dtype_bytes(dtype)));
     EBB_TRY(check_array("sums", sums, _Alignof(double)));
-#pragma omp parallel if (count > EBB_NORM_TILE)
-    {
-        fenv_t previous = use_ieee_arithmetic();
-#pragma omp for schedule(guided) nowait
-        for (size_t begin = 0; begin < count; begin += EBB_NORM_TILE) {
-            size_t end = ebb_min(begin + EBB_NORM_TILE, count);
-            sums[begin / EBB_NORM_TILE] = sum_tile(variants[isa], values, dtype, begin, end);
-        }
-        fesetenv(&previous);
-    }
+    IN_PIECES(count, EBB_NORM_TILE,
+              sums[begin / EBB_NORM_TILE] = sum_tile(variants[isa], values, dtype, begin, end))
     return EBB_OK;
 }
 

@@ -19,6 +19,18 @@ typedef enum ebb_isa {
 #define EBB_TARGET_AVX512 \
     __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")))
 
+/* Fills an array, indexed by ebb_isa, with the addresses of NAME_plain, NAME_avx2 and so on. */
+#if defined(__x86_64__)
+#define EBB_VARIANTS(name) \
+    { &name##_plain, NULL, &name##_avx2, &name##_avx512 }
+#elif defined(__aarch64__)
+#define EBB_VARIANTS(name) \
+    { &name##_plain, &name##_neon }
+#else
+#define EBB_VARIANTS(name) \
+    { &name##_plain }
+#endif
+
 bool ebb_os_has_isa(ebb_isa isa);
 ebb_isa ebb_os_best_isa(void);
 

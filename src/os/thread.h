@@ -1,9 +1,19 @@
-/* Background threads. */
+/* Background threads, and OpenMP's team, which is one thread in a build without it. */
 #ifndef EBB_OS_THREAD_H
 #define EBB_OS_THREAD_H
 
 #include <pthread.h>
 #include <stdint.h>
+
+#ifdef _OPENMP
+#include <omp.h>
+#define EBB_HAS_OPENMP 1
+#else
+#define EBB_HAS_OPENMP 0
+#define omp_get_max_threads() 1
+#define omp_in_parallel() 0
+#define omp_set_num_threads(count) (void)(count)
+#endif
 
 /* Starts a thread with every signal blocked, so that the program's handlers never run on it.
  * `name` has at most 15 characters. Returns 0 or a negated errno. */

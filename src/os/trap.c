@@ -59,8 +59,7 @@ static bool may_retry(void) {
 }
 
 static bool resolve(const void *address) {
-    for (ebb_link *link = traps.first; link; link = link->next) {
-        ebb_trap *trap = EBB_ITEM(link, ebb_trap, link);
+    EBB_EACH (ebb_trap, trap, traps, link) {
         if ((uintptr_t)address - (uintptr_t)trap->address < trap->size_bytes) {
             clear(trap);
             return true;

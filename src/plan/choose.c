@@ -1,9 +1,7 @@
 /* Which pieces leave: gaps are kept in the order of the traffic that they save for the memory and
  * time that they take, for as long as they fit. */
-#include <stdlib.h>
 #include <string.h>
 
-#include "base/error.h"
 #include "base/half.h"
 #include "plan/draft.h"
 
@@ -16,11 +14,6 @@ enum {
     RADIX_BITS = 11,
     RADIX = 1 << RADIX_BITS
 };
-
-typedef struct ranked_gap {
-    uint32_t key;
-    uint32_t stay;
-} ranked_gap;
 
 static int64_t room_for_idle_bytes(const ebb_draft *draft, int32_t point) {
     const ebb_flow *flow = &draft->flows[point];
@@ -62,7 +55,8 @@ static uint32_t sort_key(double value) {
     return ebb_f32_bits(value < 1e38 ? (float)value : 1e38F) >> (31 - 2 * RADIX_BITS);
 }
 
-static void sort_by_digit(const ranked_gap *from, ranked_gap *to, uint32_t count, int shift) {
+static void sort_by_digit(const ebb_ranked_gap *from, ebb_ranked_gap *to, uint32_t count,
+                          int shift) {
     uint32_t starts[RADIX + 1] = {0};
     for (uint32_t i = 0; i < count; i++) {
         starts[(from[i].key >> shift) % RADIX + 1]++;
@@ -76,7 +70,7 @@ static void sort_by_digit(const ranked_gap *from, ranked_gap *to, uint32_t count
 }
 
 /* Starts with every gap that could leave as leaving. `gaps` holds two entries for each stay. */
-static void rank_gaps(ebb_draft *draft, const double *scarce_ns, ranked_gap *gaps) {
+static void rank_gaps(ebb_draft *draft, const double *scarce_ns, ebb_ranked_gap *gaps) {
     const ebb_timeline *timeline = draft->timeline;
     uint32_t count = 0;
     for (uint32_t i = 0; i < timeline->stay_count; i++) {
@@ -91,7 +85,7 @@ static void rank_gaps(ebb_draft *draft, const double *scarce_ns, ranked_gap *gap
             bool makes_way = draft->tactic.postpones_writes && price < CONGESTED_PRICE &&
                              ebb_draft_flow(draft, stay->end)->calm_in;
             move->may_stay = stay->placement == EBB_PLACE_PLANNED && !makes_way;
-            gaps[count++] = (ranked_gap){sort_key(held_ns / price), i};
+            gaps[count++] = (ebb_ranked_gap){sort_key(held_ns / price), i};
         }
     }
     sort_by_digit(gaps, gaps + count, count, 0);
@@ -144,22 +138,13 @@ static void count_free_bytes(ebb_draft *draft) {
     }
 }
 
-ebb_status ebb_choose_gaps(ebb_draft *draft) {
-    int32_t points = draft->timeline->point_count;
-    double *scarce_ns = malloc((2 * (size_t)points + 1) * sizeof *scarce_ns);
-    ranked_gap *gaps = calloc(2 * (size_t)draft->timeline->stay_count + 1, sizeof *gaps);
-    ebb_status status = scarce_ns && gaps ? EBB_OK : ebb_out_of_memory("the plan");
-    if (status == EBB_OK) {
-        for (int32_t point = 0; point < points; point++) {
-            draft->free_bytes[point] = room_for_idle_bytes(draft, point);
-        }
-        ebb_room_fill(&draft->room, draft->free_bytes);
-        time_scarcity(draft, draft->free_bytes, scarce_ns);
-        rank_gaps(draft, scarce_ns, gaps);
-        keep_what_fits(draft, &draft->room);
-        count_free_bytes(draft);
+void ebb_choose_gaps(ebb_draft *draft) {
+    for (int32_t point = 0; point < draft->timeline->point_count; point++) {
+        draft->free_bytes[point] = room_for_idle_bytes(draft, point);
     }
-    free(scarce_ns);
-    free(gaps);
-    return status;
+    ebb_room_fill(&draft->room, draft->free_bytes);
+    time_scarcity(draft, draft->free_bytes, draft->scarce_ns);
+    rank_gaps(draft, draft->scarce_ns, draft->gaps);
+    keep_what_fits(draft, &draft->room);
+    count_free_bytes(draft);
 }

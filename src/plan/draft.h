@@ -35,6 +35,11 @@ typedef struct ebb_flow {
     int32_t calm_in;            /* points until the link keeps up again; 0 where it does */
 } ebb_flow;
 
+typedef struct ebb_ranked_gap {
+    uint32_t key;
+    uint32_t stay;
+} ebb_ranked_gap;
+
 typedef struct ebb_draft {
     const ebb_timeline *timeline;
     const ebb_plan_options *options;
@@ -48,10 +53,12 @@ typedef struct ebb_draft {
     uint32_t *next_stays;   /* for each stay, while tiers are assigned */
     ebb_room room;          /* these two are any stage's to overwrite */
     int64_t *scratch_bytes; /* two for each point */
+    double *scarce_ns;      /* the same; these two serve in choosing gaps */
+    ebb_ranked_gap *gaps;   /* two for each stay */
 } ebb_draft;
 
 /* Decides which gaps leave, so that the flows have the memory that they ask for. */
-ebb_status ebb_choose_gaps(ebb_draft *draft);
+void ebb_choose_gaps(ebb_draft *draft);
 
 /* Finds which gaps take a write and when, the traffic, and where the link is congested. */
 void ebb_trace_flows(ebb_draft *draft);

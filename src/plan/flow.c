@@ -104,7 +104,7 @@ void ebb_trace_flows(ebb_draft *draft) {
  * if it had half of the link, or as if all the other line's work went first, whichever is worse. */
 static void size_buffer(ebb_draft *draft, ebb_direction line, int64_t congested_bytes) {
     int32_t points = draft->timeline->point_count;
-    bool writes = line == EBB_WRITING;
+    bool writes = line == EBB_WRITE;
     double bytes_per_ns =
         1e-9 * (writes ? draft->link->write_bytes_per_s : draft->link->read_bytes_per_s);
     double own_bytes = 0;
@@ -127,6 +127,6 @@ static void size_buffer(ebb_draft *draft, ebb_direction line, int64_t congested_
 }
 
 void ebb_size_buffers(ebb_draft *draft, int64_t congested_bytes) {
-    size_buffer(draft, EBB_READING, congested_bytes);
-    size_buffer(draft, EBB_WRITING, congested_bytes);
+    size_buffer(draft, EBB_READ, congested_bytes);
+    size_buffer(draft, EBB_WRITE, congested_bytes);
 }

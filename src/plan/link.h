@@ -3,10 +3,7 @@
 #ifndef EBB_PLAN_LINK_H
 #define EBB_PLAN_LINK_H
 
-typedef enum ebb_direction {
-    EBB_READING,
-    EBB_WRITING
-} ebb_direction;
+#include "ebbtide/queue.h"
 
 /* Work is counted in the nanoseconds that it would take with the link to itself. */
 typedef struct ebb_tier_link {

@@ -2,8 +2,6 @@
  * keeps the one that the simulator finds best. */
 #include "plan/plan.h"
 
-#include <stdlib.h>
-
 #include "base/error.h"
 #include "plan/draft.h"
 
@@ -33,7 +31,7 @@ ebb_status ebb_plan_need(const ebb_trace *trace, ebb_need *need) {
     ebb_timeline timeline;
     EBB_TRY(ebb_timeline_build(trace, &timeline));
     *need = find_need(&timeline);
-    ebb_timeline_free(&timeline);
+    ebb_pile_free(&timeline.pile);
     return EBB_OK;
 }
 
@@ -92,7 +90,7 @@ static double mean_room_bytes(const ebb_draft *draft) {
 /* Each draft starts from the flows of the one before. */
 static ebb_status redraft(ebb_draft *draft, ebb_plan *plan) {
     ebb_size_buffers(draft, draft->tactic.in_flight_bytes);
-    EBB_TRY(ebb_choose_gaps(draft));
+    ebb_choose_gaps(draft);
     ebb_trace_flows(draft);
     ebb_size_buffers(draft, INT64_MAX);
     EBB_TRY(ebb_assign_tiers(draft));
@@ -162,28 +160,21 @@ static ebb_status plan_timeline(const ebb_timeline *timeline, const ebb_plan_opt
     EBB_TRY(check_budget(timeline, options));
     size_t stays = (size_t)timeline->stay_count + 1;
     size_t points = (size_t)timeline->point_count + 1;
+    ebb_pile pile = {0};
     ebb_draft draft = {.timeline = timeline,
                        .options = options,
-                       .moves = calloc(stays, sizeof(ebb_move)),
-                       .flows = calloc(points, sizeof(ebb_flow)),
-                       .free_bytes = calloc(points, sizeof(int64_t)),
-                       .ranking = calloc(stays, sizeof(uint32_t)),
-                       .next_stays = malloc(stays * sizeof(uint32_t)),
-                       .room = ebb_room_create(timeline->point_count),
-                       .scratch_bytes = calloc(2 * points, sizeof(int64_t))};
-    bool allocated = draft.moves && draft.flows && draft.free_bytes && draft.ranking &&
-                     draft.next_stays && draft.room.nodes && draft.scratch_bytes;
-    ebb_status status = allocated ? EBB_OK : ebb_out_of_memory("the plan");
-    if (status == EBB_OK) {
-        status = plan_draft(&draft, plan);
-    }
-    free(draft.moves);
-    free(draft.flows);
-    free(draft.free_bytes);
-    free(draft.ranking);
-    free(draft.next_stays);
-    free(draft.room.nodes);
-    free(draft.scratch_bytes);
+                       .moves = EBB_PILE_ZEROS(&pile, stays, ebb_move),
+                       .flows = EBB_PILE_ZEROS(&pile, points, ebb_flow),
+                       .free_bytes = EBB_PILE_ZEROS(&pile, points, int64_t),
+                       .ranking = EBB_PILE_ZEROS(&pile, stays, uint32_t),
+                       .next_stays = EBB_PILE_ZEROS(&pile, stays, uint32_t),
+                       .room = ebb_room_create(&pile, timeline->point_count),
+                       .scratch_bytes = EBB_PILE_ZEROS(&pile, 2 * points, int64_t),
+                       .scarce_ns = EBB_PILE_ZEROS(&pile, 2 * points, double),
+                       .gaps = EBB_PILE_ZEROS(&pile, 2 * stays, ebb_ranked_gap)};
+    ebb_status status =
+        pile.lacks_memory ? (ebb_status)ebb_out_of_memory("the plan") : plan_draft(&draft, plan);
+    ebb_pile_free(&pile);
     return status;
 }
 
@@ -196,6 +187,6 @@ ebb_status ebb_plan_make(const ebb_trace *trace, const ebb_plan_options *options
     if (status != EBB_OK) {
         ebb_plan_free(plan);
     }
-    ebb_timeline_free(&timeline);
+    ebb_pile_free(&timeline.pile);
     return status;
 }

@@ -1,18 +1,17 @@
 #include "plan/room.h"
 
-#include <stdlib.h>
-
 #include "plan/timeline.h"
 
 #define AMPLE (INT64_MAX / 2)
 
-ebb_room ebb_room_create(int32_t point_count) {
+ebb_room ebb_room_create(ebb_pile *pile, int32_t point_count) {
     /* A spare leaf on each side lets every walk start just outside its span. */
     int32_t leaf_count = 4;
     while (leaf_count < point_count + 2) {
         leaf_count *= 2;
     }
-    return (ebb_room){malloc(2 * (size_t)leaf_count * sizeof(int64_t)), point_count, leaf_count};
+    return (ebb_room){EBB_PILE_ZEROS(pile, 2 * (size_t)leaf_count, int64_t), point_count,
+                      leaf_count};
 }
 
 static void lift_least(int64_t *nodes, int32_t node) {

@@ -4,6 +4,8 @@
 
 #include <stdint.h>
 
+#include "plan/pile.h"
+
 /* A binary tree whose leaves are the points. A node holds the least below it, less that of its
  * parent, so the least below a node is the sum from the root down to it. */
 typedef struct ebb_room {
@@ -12,9 +14,7 @@ typedef struct ebb_room {
     int32_t leaf_count;
 } ebb_room;
 
-/* Its nodes are the caller's to free, and NULL if there was no memory for them. */
-ebb_room ebb_room_create(int32_t point_count);
-
+ebb_room ebb_room_create(ebb_pile *pile, int32_t point_count);
 void ebb_room_fill(ebb_room *room, const int64_t *free_bytes);
 
 /* Spans may wrap around, and are from 1 to point_count long. */

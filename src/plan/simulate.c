@@ -126,7 +126,7 @@ static void start_transfer(simulation *sim, piece_state *piece, ebb_direction di
     piece->tickets[direction] =
         ebb_link_queue(&sim->links[tier], direction, bytes * sim->ns_per_byte[tier][direction]);
     sim->handling_ns += bytes * sim->options->tiers[tier].handling_ns_per_byte;
-    *(direction == EBB_READING ? &sim->forecast.read_bytes : &sim->forecast.written_bytes) +=
+    *(direction == EBB_READ ? &sim->forecast.read_bytes : &sim->forecast.written_bytes) +=
         (uint64_t)piece->size_bytes;
     if (sim->options->strategy == EBB_STRATEGY_BLOCKING) {
         await(sim, piece, direction);
@@ -137,10 +137,10 @@ static void start_transfer(simulation *sim, piece_state *piece, ebb_direction di
 static bool make_room(simulation *sim, int64_t bytes, bool may_wait) {
     while (sim->held_bytes[0] + bytes > sim->limit_bytes) {
         piece_state *piece = oldest(sim, oldest(sim, SPARE) ? SPARE : LEAVING);
-        if (!piece || (!may_wait && wait_ns(sim, piece, EBB_WRITING) > 0)) {
+        if (!piece || (!may_wait && wait_ns(sim, piece, EBB_WRITE) > 0)) {
             return false;
         }
-        await(sim, piece, EBB_WRITING);
+        await(sim, piece, EBB_WRITE);
         move_to(sim, piece, AWAY);
     }
     return true;
@@ -148,7 +148,7 @@ static bool make_room(simulation *sim, int64_t bytes, bool may_wait) {
 
 static void start_read(simulation *sim, piece_state *piece) {
     move_to(sim, piece, RESIDENT);
-    start_transfer(sim, piece, EBB_READING);
+    start_transfer(sim, piece, EBB_READ);
 }
 
 static void start_wanted_reads(simulation *sim) {
@@ -186,7 +186,7 @@ static ebb_status start_eviction(simulation *sim, piece_state *piece, uint32_t t
         sim->last_exposed[tier] = piece;
     }
     set_copy(sim, piece, tier);
-    start_transfer(sim, piece, EBB_WRITING);
+    start_transfer(sim, piece, EBB_WRITE);
     return EBB_OK;
 }
 
@@ -198,7 +198,7 @@ static ebb_status release(simulation *sim, piece_state *piece, uint32_t tier) {
         return refuse(sim, piece, "is dropped unwritten");
     }
     set_copy(sim, piece, tier);
-    if (wait_ns(sim, piece, EBB_WRITING) > 0) {
+    if (wait_ns(sim, piece, EBB_WRITE) > 0) {
         move_to(sim, piece, LEAVING);
     } else {
         set_aside(sim, piece);
@@ -273,7 +273,7 @@ static ebb_status begin_stays(simulation *sim) {
         piece->stay = stay;
         if (stay->creates) {
             move_to(sim, piece, RESIDENT);
-            piece->tickets[EBB_READING] = piece->tickets[EBB_WRITING] = 0;
+            piece->tickets[EBB_READ] = piece->tickets[EBB_WRITE] = 0;
         } else if (stay->end > stay->first) {
             EBB_TRY(demand(sim, piece));
         }
@@ -285,9 +285,9 @@ static void await_stays(simulation *sim, uint32_t first_stay) {
     for (uint32_t i = first_stay; i < sim->next_stay; i++) {
         const ebb_stay *stay = &sim->timeline->stays[i];
         piece_state *piece = &sim->pieces[stay->piece];
-        await(sim, piece, EBB_READING);
+        await(sim, piece, EBB_READ);
         if (stay->dirties) {
-            await(sim, piece, EBB_WRITING);
+            await(sim, piece, EBB_WRITE);
             set_copy(sim, piece, NO_COPY);
         }
     }
@@ -306,7 +306,7 @@ static uint64_t whole_ns(double time_ns) {
 
 static void collect_writes(simulation *sim) {
     piece_state *piece;
-    while ((piece = oldest(sim, LEAVING)) && wait_ns(sim, piece, EBB_WRITING) == 0) {
+    while ((piece = oldest(sim, LEAVING)) && wait_ns(sim, piece, EBB_WRITE) == 0) {
         set_aside(sim, piece);
     }
 }
@@ -314,7 +314,7 @@ static void collect_writes(simulation *sim) {
 static void settle_writes(simulation *sim) {
     for (size_t tier = 1; tier < sim->options->tier_count; tier++) {
         if (sim->last_exposed[tier]) {
-            await(sim, sim->last_exposed[tier], EBB_WRITING);
+            await(sim, sim->last_exposed[tier], EBB_WRITE);
             sim->last_exposed[tier] = NULL;
         }
     }
@@ -381,8 +381,8 @@ static ebb_status run_step(simulation *sim) {
 static ebb_status set_up(simulation *sim) {
     const ebb_trace *trace = sim->timeline->trace;
     for (size_t tier = 1; tier < sim->options->tier_count; tier++) {
-        sim->ns_per_byte[tier][EBB_READING] = 1e9 / sim->options->tiers[tier].read_bytes_per_s;
-        sim->ns_per_byte[tier][EBB_WRITING] = 1e9 / sim->options->tiers[tier].write_bytes_per_s;
+        sim->ns_per_byte[tier][EBB_READ] = 1e9 / sim->options->tiers[tier].read_bytes_per_s;
+        sim->ns_per_byte[tier][EBB_WRITE] = 1e9 / sim->options->tiers[tier].write_bytes_per_s;
     }
     for (size_t i = 0; i < trace->piece_count; i++) {
         piece_state *piece = &sim->pieces[i];
@@ -404,8 +404,8 @@ static ebb_status set_up(simulation *sim) {
 static double backlog_ns(const simulation *sim) {
     double sum_ns = 0;
     for (size_t tier = 1; tier < sim->options->tier_count; tier++) {
-        sum_ns += ebb_link_backlog_ns(&sim->links[tier], EBB_READING) +
-                  ebb_link_backlog_ns(&sim->links[tier], EBB_WRITING);
+        sum_ns += ebb_link_backlog_ns(&sim->links[tier], EBB_READ) +
+                  ebb_link_backlog_ns(&sim->links[tier], EBB_WRITE);
     }
     return sum_ns;
 }
@@ -451,6 +451,6 @@ ebb_status ebb_simulate(const ebb_trace *trace, const ebb_plan_options *options,
     ebb_timeline timeline;
     EBB_TRY(ebb_timeline_build(trace, &timeline));
     ebb_status status = ebb_simulate_timeline(&timeline, options, plan, forecast);
-    ebb_timeline_free(&timeline);
+    ebb_pile_free(&timeline.pile);
     return status;
 }

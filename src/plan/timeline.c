@@ -1,7 +1,5 @@
 #include "plan/timeline.h"
 
-#include <stdlib.h>
-
 #include "base/error.h"
 #include "plan/check.h"
 
@@ -12,6 +10,7 @@ typedef struct piece_history {
     uint32_t last_stay;
     uint32_t opening_discard; /* the first before its first stay */
     uint32_t discard;         /* the first since its last stay */
+    bool is_used;
 } piece_history;
 
 void ebb_mark_span(int64_t *steps, int32_t point_count, int32_t from, int32_t length,
@@ -91,13 +90,13 @@ static void close_cycle(ebb_timeline *timeline, const piece_history *history) {
               opening->creates, discard);
 }
 
-static void add_unused_pieces(ebb_timeline *timeline, bool *is_used) {
+static void add_unused_pieces(ebb_timeline *timeline, piece_history *histories) {
     const ebb_trace *trace = timeline->trace;
     for (size_t i = 0; i < trace->use_count; i++) {
-        is_used[trace->uses[i].piece] = true;
+        histories[trace->uses[i].piece].is_used = true;
     }
     for (uint32_t piece = 0; piece < trace->piece_count; piece++) {
-        if (!is_used[piece]) {
+        if (!histories[piece].is_used) {
             append_stay(timeline, piece)->until = timeline->point_count;
         }
     }
@@ -164,39 +163,24 @@ ebb_status ebb_timeline_build(const ebb_trace *trace, ebb_timeline *timeline) {
     EBB_TRY(ebb_check_trace(trace));
     size_t most_stays = trace->use_count + trace->piece_count + 1;
     size_t slots = trace->point_count + 2;
+    ebb_pile pile = {0};
     *timeline = (ebb_timeline){.trace = trace,
                                .point_count = (int32_t)trace->point_count,
-                               .stays = calloc(most_stays, sizeof(ebb_stay)),
-                               .by_end = calloc(most_stays, sizeof(uint32_t)),
-                               .deaths = calloc(most_stays, sizeof(uint32_t)),
-                               .pinned_bytes = calloc(slots, sizeof(int64_t)),
-                               .idle_bytes = calloc(slots, sizeof(int64_t))};
-    piece_history *histories = calloc(trace->piece_count + 1, sizeof *histories);
-    bool *is_used = calloc(trace->piece_count + 1, sizeof *is_used);
-    uint32_t *counts = calloc(2 * slots, sizeof *counts);
-
-    ebb_status status = EBB_OK;
-    if (timeline->stays && timeline->by_end && timeline->deaths && timeline->pinned_bytes &&
-        timeline->idle_bytes && histories && is_used && counts) {
-        add_unused_pieces(timeline, is_used);
-        add_stays(timeline, histories);
-        sort_stays(timeline, counts, counts + slots);
-        sum_bytes(timeline);
-    } else {
-        status = ebb_out_of_memory("the trace");
-        ebb_timeline_free(timeline);
+                               .stays = EBB_PILE_ZEROS(&pile, most_stays, ebb_stay),
+                               .by_end = EBB_PILE_ZEROS(&pile, most_stays, uint32_t),
+                               .deaths = EBB_PILE_ZEROS(&pile, most_stays, uint32_t),
+                               .pinned_bytes = EBB_PILE_ZEROS(&pile, slots, int64_t),
+                               .idle_bytes = EBB_PILE_ZEROS(&pile, slots, int64_t)};
+    piece_history *histories = EBB_PILE_ZEROS(&pile, trace->piece_count + 1, piece_history);
+    uint32_t *counts = EBB_PILE_ZEROS(&pile, 2 * slots, uint32_t);
+    if (pile.lacks_memory) {
+        ebb_pile_free(&pile);
+        return ebb_out_of_memory("the trace");
     }
-    free(histories);
-    free(is_used);
-    free(counts);
-    return status;
-}
-
-void ebb_timeline_free(ebb_timeline *timeline) {
-    free(timeline->stays);
-    free(timeline->by_end);
-    free(timeline->deaths);
-    free(timeline->pinned_bytes);
-    free(timeline->idle_bytes);
-    *timeline = (ebb_timeline){0};
+    timeline->pile = pile;
+    add_unused_pieces(timeline, histories);
+    add_stays(timeline, histories);
+    sort_stays(timeline, counts, counts + slots);
+    sum_bytes(timeline);
+    return EBB_OK;
 }

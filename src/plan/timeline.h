@@ -2,6 +2,7 @@
 #ifndef EBB_PLAN_TIMELINE_H
 #define EBB_PLAN_TIMELINE_H
 
+#include "plan/pile.h"
 #include "plan/plan.h"
 
 /* A run of overlapping uses of one piece, over the points [first, end), and the gap [end, until)
@@ -30,12 +31,11 @@ typedef struct ebb_timeline {
     uint32_t death_count;
     int64_t *pinned_bytes; /* for each point: what no plan can move */
     int64_t *idle_bytes;   /* for each point: what could be elsewhere */
+    ebb_pile pile;         /* the caller's to free */
 } ebb_timeline;
 
 /* Borrows `trace`. Fails with EBB_INVALID if that is malformed, and leaves nothing to free. */
 ebb_status ebb_timeline_build(const ebb_trace *trace, ebb_timeline *timeline);
-
-void ebb_timeline_free(ebb_timeline *timeline);
 
 /* ebb_simulate() for options that have been checked. */
 ebb_status ebb_simulate_timeline(const ebb_timeline *timeline, const ebb_plan_options *options,

@@ -33,7 +33,7 @@ ebb_span ebb_span_in_block(ebb_range range) {
 }
 
 ebb_span ebb_sched_span(const ebb_sched *sched, ebb_range range) {
-    return ebb_span_in_block(sched->memory->find(sched, range));
+    return ebb_span_in_block(ebb_find(sched, range));
 }
 
 bool ebb_sched_is_resident(const ebb_sched *sched, ebb_span span) {
@@ -155,12 +155,11 @@ bool ebb_sched_bury(ebb_sched *sched, bool wait) {
     ebb_list waiting = sched->dying;
     sched->dying = (ebb_list){0};
     bool buried = false;
-    for (ebb_link *link = NULL; (link = waiting.first);) {
-        ebb_list_remove(&waiting, link);
-        if (sched->memory->destroy(sched, EBB_ITEM(link, ebb_block, link), wait)) {
+    EBB_EACH (ebb_block, block, waiting, link) {
+        if (sched->memory->destroy(sched, block, wait)) {
             buried = true;
         } else {
-            ebb_list_append(&sched->dying, link);
+            ebb_list_append(&sched->dying, &block->link);
         }
     }
     return buried;

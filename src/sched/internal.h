@@ -39,6 +39,10 @@ static inline bool ebb_is_tracing(const ebb_sched *sched) {
     return ebb_has_points(sched) && sched->activity != EBB_EVALUATING;
 }
 
+static inline ebb_range ebb_find(const ebb_sched *sched, ebb_range range) {
+    return sched->memory->find ? sched->memory->find(sched, range) : range;
+}
+
 /* Whether the call under way will raise a failure that was kept. */
 static inline bool ebb_must_stop(const ebb_sched *sched) {
     return ebb_sched_has_failed(sched) && ebb_sched_on_model_thread(sched);

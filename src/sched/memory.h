@@ -76,7 +76,8 @@ typedef struct ebb_memory {
 
     /* Blocks. */
 
-    /* The same bytes, with the block as their storage; that is NULL if there is none. */
+    /* Optional, where a storage is not its block: the same bytes in the block, which may be NULL.
+     */
     ebb_range (*find)(const ebb_sched *sched, ebb_range range);
     /* Optional. Fails if a saved span can never come back. */
     ebb_status (*check_saved)(const ebb_sched *sched, ebb_span span);

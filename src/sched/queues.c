@@ -97,9 +97,8 @@ void ebb_call_back(ebb_sched *sched, ebb_piece *piece) {
 
 static void collect(ebb_sched *sched) {
     sched->memory->collect(sched);
-    for (ebb_link *link = sched->queues[EBB_QUEUE_LEAVING].first, *next = NULL; link; link = next) {
-        next = link->next;
-        follow_copy(sched, ebb_queued_piece(link));
+    EBB_EACH (ebb_piece, piece, sched->queues[EBB_QUEUE_LEAVING], link) {
+        follow_copy(sched, piece);
     }
     (void)ebb_sched_bury(sched, false);
 }
@@ -228,10 +227,9 @@ bool ebb_sched_make_room(ebb_sched *sched, size_t size_bytes, ebb_reach reach) {
 
 /* What leaves by policy leaves for real, even if nobody wants its room. */
 static void release_offloaded(ebb_sched *sched) {
-    for (ebb_link *link = sched->queues[EBB_QUEUE_SPARE].first, *next = NULL; link; link = next) {
-        next = link->next;
-        if (ebb_queued_piece(link)->placement == EBB_PLACE_OFFLOAD) {
-            release(sched, ebb_queued_piece(link));
+    EBB_EACH (ebb_piece, piece, sched->queues[EBB_QUEUE_SPARE], link) {
+        if (piece->placement == EBB_PLACE_OFFLOAD) {
+            release(sched, piece);
         }
     }
 }

@@ -47,8 +47,9 @@ ebb_status ebb_sched_set_policy(ebb_sched *sched, ebb_policy policy);
 
 void ebb_sched_report(ebb_sched *sched, ebb_report *report);
 
-/* A copy of the last whole step, which the caller frees. Fails if there is none yet. */
-ebb_status ebb_sched_last_step(ebb_sched *sched, ebb_step_trace **step);
+/* Shows the last whole step to `read`, under the lock. Fails if there is none yet. */
+typedef void ebb_step_reader(const ebb_step_trace *step, void *context);
+ebb_status ebb_sched_last_step(ebb_sched *sched, ebb_step_reader *read, void *context);
 
 /* ---- The events of a step ---- */
 

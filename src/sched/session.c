@@ -49,18 +49,17 @@ void ebb_sched_forget(ebb_sched *sched) {
     memset((char *)sched + lasting_bytes, 0, sizeof *sched - lasting_bytes);
 }
 
-static void free_items(const ebb_list *list, size_t link_offset) {
-    for (ebb_link *link = list->first, *next = NULL; link; link = next) {
-        next = link->next;
-        free(ebb_link_item(link, link_offset));
-    }
-}
-
 void ebb_sched_destroy(ebb_sched *sched) {
     ebb_sched_forget(sched);
-    free_items(&sched->holds, offsetof(ebb_hold, link));
-    free_items(&sched->saved, offsetof(ebb_saved, link));
-    free_items(&sched->jobs, offsetof(ebb_job, link));
+    EBB_EACH (ebb_hold, hold, sched->holds, link) {
+        free(hold);
+    }
+    EBB_EACH (ebb_saved, saved, sched->saved, link) {
+        free(saved);
+    }
+    EBB_EACH (ebb_job, job, sched->jobs, link) {
+        free(job);
+    }
     pthread_mutex_destroy(&sched->lock);
 }
 
@@ -111,16 +110,14 @@ void ebb_sched_report(ebb_sched *sched, ebb_report *report) {
     (void)ebb_sched_unlock(sched, EBB_OK);
 }
 
-static ebb_status copy_last_step(ebb_sched *sched, ebb_step_trace **step) {
-    if (sched->previous.points.count == 0) {
-        return ebb_fail(EBB_INVALID, "no whole step, with its update, has run yet");
+ebb_status ebb_sched_last_step(ebb_sched *sched, ebb_step_reader *read, void *context) {
+    const ebb_tracer *last = &sched->previous;
+    ebb_sched_lock(sched);
+    if (last->points.count == 0) {
+        return ebb_sched_unlock(
+            sched, ebb_fail(EBB_INVALID, "no whole step, with its update, has run yet"));
     }
     EBB_TELL_MEMORY(catch_up, sched);
-    return ebb_tracer_copy(&sched->previous, &sched->options, step);
-}
-
-ebb_status ebb_sched_last_step(ebb_sched *sched, ebb_step_trace **step) {
-    *step = NULL;
-    ebb_sched_lock(sched);
-    return ebb_sched_unlock(sched, copy_last_step(sched, step));
+    read(&(ebb_step_trace){ebb_tracer_trace(last), sched->options, last->samples.items}, context);
+    return ebb_sched_unlock(sched, EBB_OK);
 }

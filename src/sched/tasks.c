@@ -82,7 +82,7 @@ ebb_status ebb_sched_run(ebb_sched *sched, void *stream, ebb_job *job) {
 static ebb_status place_operand(const ebb_sched *sched, ebb_job *job, size_t index) {
     const ebb_operand *operand = &job->task.operands[index];
     ebb_range place =
-        sched->memory->find(sched, (ebb_range){operand->storage, operand->offset_bytes, SIZE_MAX});
+        ebb_find(sched, (ebb_range){operand->storage, operand->offset_bytes, SIZE_MAX});
     const ebb_block *block = place.storage;
     job->places[index] = place;
     if (block && (operand->group_bytes == 0 || operand->offset_bytes % operand->group_bytes != 0 ||

@@ -125,32 +125,6 @@ ebb_trace ebb_tracer_trace(const ebb_tracer *tracer) {
                        .use_count = tracer->uses.count};
 }
 
-/* Copies an array to `*end`, and moves that on. */
-static void *copy_array(const ebb_array *array, size_t item_bytes, char **end) {
-    char *start = *end;
-    *end += array->count * item_bytes;
-    return array->count ? memcpy(start, array->items, array->count * item_bytes) : start;
-}
-
-/* The arrays lie behind the struct, those with the widest members first. */
-ebb_status ebb_tracer_copy(const ebb_tracer *tracer, const ebb_plan_options *options,
-                           ebb_step_trace **step) {
-    ebb_trace trace = ebb_tracer_trace(tracer);
-    *step =
-        malloc(sizeof **step + trace.point_count * (sizeof(ebb_sample) + sizeof(ebb_point)) +
-               trace.piece_count * sizeof(ebb_traced_piece) + trace.use_count * sizeof(ebb_use));
-    if (!*step) {
-        return ebb_out_of_memory("a trace");
-    }
-    char *end = (char *)(*step + 1);
-    const ebb_sample *samples = copy_array(&tracer->samples, sizeof(ebb_sample), &end);
-    trace.points = copy_array(&tracer->points, sizeof(ebb_point), &end);
-    trace.pieces = copy_array(&tracer->pieces, sizeof(ebb_traced_piece), &end);
-    trace.uses = copy_array(&tracer->uses, sizeof(ebb_use), &end);
-    **step = (ebb_step_trace){trace, *options, samples};
-    return EBB_OK;
-}
-
 void ebb_tracer_free(ebb_tracer *tracer) {
     free(tracer->points.items);
     free(tracer->samples.items);

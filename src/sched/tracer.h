@@ -67,10 +67,6 @@ void ebb_tracer_fix_fetch(ebb_tracer *tracer, const ebb_piece *piece, size_t lay
 /* Valid until the tracer next changes. */
 ebb_trace ebb_tracer_trace(const ebb_tracer *tracer);
 
-/* One allocation, which the caller frees. */
-ebb_status ebb_tracer_copy(const ebb_tracer *tracer, const ebb_plan_options *options,
-                           ebb_step_trace **step);
-
 /* Leaves it empty. */
 void ebb_tracer_free(ebb_tracer *tracer);
 

@@ -17,14 +17,6 @@ typedef struct forked_child {
     ebb_child_watch watch;
 } forked_child;
 
-static ebb_extent *extent_at(ebb_link *link) {
-    return EBB_ITEM(link, ebb_extent, link);
-}
-
-static forked_child *child_at(ebb_link *link) {
-    return EBB_ITEM(link, forked_child, link);
-}
-
 /* The page cache writes back whole folios, of up to a huge page. Two extents in one folio would
  * let a write to a shared mapping of one overwrite the other. */
 static size_t alignment_for(size_t size_bytes) {
@@ -37,8 +29,7 @@ static size_t alignment_for(size_t size_bytes) {
 
 static void discard_unused(ebb_space *space, uint64_t dropped_by_step) {
     for (size_t index = 0; index < EBB_CLASS_COUNT; index++) {
-        for (ebb_link *link = space->free[index].first; link; link = link->next) {
-            ebb_extent *extent = extent_at(link);
+        EBB_EACH (ebb_extent, extent, space->free[index], link) {
             if (extent->reserved_bytes > 0 && extent->dropped_step <= dropped_by_step) {
                 ebb_queue_discard(space->queue, extent->offset, extent->reserved_bytes);
                 space->reserved_bytes -= extent->reserved_bytes;
@@ -57,26 +48,21 @@ static void put_away(ebb_space *space, ebb_extent *extent) {
 }
 
 static void forget_children(ebb_space *space, bool living_too) {
-    ebb_link *link = space->children.first;
-    space->children = (ebb_list){0};
-    for (ebb_link *next = NULL; link; link = next) {
-        next = link->next;
-        if (living_too || ebb_os_child_watch_ended(&child_at(link)->watch)) {
-            ebb_os_child_watch_close(&child_at(link)->watch);
-            free(child_at(link));
-        } else {
-            ebb_list_append(&space->children, link);
+    EBB_EACH (forked_child, child, space->children, link) {
+        if (living_too || ebb_os_child_watch_ended(&child->watch)) {
+            ebb_list_remove(&space->children, &child->link);
+            ebb_os_child_watch_close(&child->watch);
+            free(child);
         }
     }
 }
 
 static void end_quarantines(ebb_space *space) {
     forget_children(space, false);
-    ebb_link *link = space->quarantine.first;
+    ebb_list waiting = space->quarantine;
     space->quarantine = (ebb_list){0};
-    for (ebb_link *next = NULL; link; link = next) {
-        next = link->next;
-        put_away(space, extent_at(link));
+    EBB_EACH (ebb_extent, extent, waiting, link) {
+        put_away(space, extent);
     }
 }
 
@@ -100,7 +86,7 @@ static ebb_status reserve(ebb_space *space, ebb_extent *extent, size_t size_byte
 ebb_status ebb_space_take(ebb_space *space, size_t size_bytes, ebb_extent **extent) {
     size_t class_bytes = ebb_class_round(size_bytes);
     ebb_list *free_list = &space->free[ebb_class_index(class_bytes)];
-    ebb_extent *taken = extent_at(free_list->last);
+    ebb_extent *taken = EBB_ITEM(free_list->last, ebb_extent, link);
     if (taken) {
         ebb_list_remove(free_list, &taken->link);
     } else {
@@ -139,8 +125,8 @@ bool ebb_space_is_shared(const ebb_space *space, const ebb_extent *extent) {
     if (extent->taken_fork < space->unwatched_fork) {
         return true;
     }
-    for (ebb_link *link = space->children.first; link; link = link->next) {
-        if (extent->taken_fork < child_at(link)->fork && child_at(link)->fork <= last_fork) {
+    EBB_EACH (forked_child, child, space->children, link) {
+        if (extent->taken_fork < child->fork && child->fork <= last_fork) {
             return true;
         }
     }
@@ -169,14 +155,13 @@ void ebb_space_before_fork(ebb_space *space) {
 
 void ebb_space_after_fork(ebb_space *space) {
     if (space->children.last) {
-        ebb_os_child_watch_arm(&child_at(space->children.last)->watch);
+        ebb_os_child_watch_arm(&EBB_ITEM(space->children.last, forked_child, link)->watch);
     }
 }
 
 static void free_extents(ebb_list *list) {
-    for (ebb_link *link = list->first, *next = NULL; link; link = next) {
-        next = link->next;
-        free(extent_at(link));
+    EBB_EACH (ebb_extent, extent, *list, link) {
+        free(extent);
     }
 }
 

@@ -15,7 +15,7 @@ pytest.register_assert_rewrite("budgets", "training")
 @pytest.fixture(autouse=True)
 def _no_session_left_open():
     yield
-    assert not paging.is_open()
+    assert not paging.pager
 
 
 @pytest.fixture(autouse=True, scope="module")

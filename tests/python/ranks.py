@@ -206,7 +206,7 @@ def _run_case(path, name, arguments):
             if "monkeypatch" in arguments:
                 arguments["monkeypatch"] = monkeypatch
             getattr(_test_module(path), name).on_this_rank(**arguments)
-        assert not paging.is_open(), "the case left its session open"
+        assert not paging.pager, "the case left its session open"
     except pytest.skip.Exception as skip:
         return "skipped", skip.msg
     except BaseException:

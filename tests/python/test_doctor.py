@@ -35,7 +35,7 @@ def machine(tmp_path, monkeypatch):
             (tmp_path / name).write_text(text)
             monkeypatch.setattr(command, name, tmp_path / name)
         monkeypatch.setattr(_native, "examine_folder", lambda _: disk)
-        monkeypatch.setattr(_native, "has_openmp", lambda: openmp)
+        monkeypatch.setattr(_native, "kernel_facts", lambda: ("plain", openmp))
         monkeypatch.setattr(allocator, "hook_failure", lambda: hook_failure)
 
     return play
@@ -50,7 +50,7 @@ def test_the_command_examines_the_default_folder():
         )
         assert not any(Path(cache, "ebbtide").iterdir())
     assert re.search(rf"folder +{cache}/ebbtide\n +engine +(io_uring|threads \(.+\))\n", output)
-    assert re.search(rf"instruction set +{_native.instruction_set()}\n", output)
+    assert re.search(rf"instruction set +{_native.kernel_facts()[0]}\n", output)
     assert re.search(r"writes [1-9][\d.]* .iB/s, reads [1-9][\d.]* .iB/s", output)
 
 

@@ -176,7 +176,7 @@ def test_a_full_disk_names_the_space_needed_and_loses_nothing(disk_folder):
 
 def test_an_update_that_fills_the_disk_is_finished_later():
     def update(model, optimizer):
-        limited = ebbtide._pager.paging.is_open() and not optimizer.state
+        limited = ebbtide._pager.paging.pager is not None and not optimizer.state
         with contextlib.ExitStack() as stack:
             if limited:
                 stack.enter_context(files_limited_to(MIB))

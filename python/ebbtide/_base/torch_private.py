@@ -34,7 +34,10 @@ implementation: Callable[[Tensor | torch.UntypedStorage], int] = attrgetter("_cd
 storage_id: Callable[[Tensor], int] = _C._storage_address
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 storage_use_count: Callable[[int], int] = _C._storage_Use_Count
-storage_at: Callable[..., torch.UntypedStorage] = _C._construct_storage_from_data_pointer
+#: It owns nothing: for device memory, mapped host memory, or the address 0.
+storage_at: Callable[[int, torch.device, int], torch.UntypedStorage] = (
+    _C._construct_storage_from_data_pointer
+)
 swap_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 forbid_address = _optional("_set_storage_data_ptr_access_error_msg")
 allow_address = _optional("_clear_storage_data_ptr_access_error_msg")

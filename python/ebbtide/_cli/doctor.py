@@ -64,8 +64,9 @@ def run(options: argparse.Namespace) -> int:
 
 def _kernels() -> Iterator[Finding]:
     yield "PyTorch", torch.__version__
-    yield "instruction set", _native.instruction_set()
-    if not _native.has_openmp():
+    instruction_set, has_openmp = _native.kernel_facts()
+    yield "instruction set", instruction_set
+    if not has_openmp:
         yield "threads", "1"
         yield _warning(
             "Ebbtide was built without OpenMP, so the optimizer uses one thread. "
@@ -129,7 +130,7 @@ def _folders(path: list[str] | None) -> Iterator[Finding]:
     for folder in swap_folders(path):
         yield "folder", folder
         try:
-            disk = _Disk(*_native.examine_folder(folder))
+            disk = _Disk(*_native.examine_folder(os.fsencode(folder)))
         except Error as error:
             yield "error", str(error)
         else:

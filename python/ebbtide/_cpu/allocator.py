@@ -15,9 +15,9 @@ _PROBE_BYTES = 1 << 20
 def hook_failure() -> str | None:
     """Install the hook, once and for good. Returns why it does not work, or None."""
     with contextlib.suppress(Error):  # then only the margin covers the math libraries
-        _native.hook_scratch("libtorch_cpu.so")
+        _native.hook("libtorch_cpu.so", True)
     try:
-        _native.hook_allocator("libc10.so")
+        _native.hook("libc10.so", False)
     except Error as error:
         return str(error)
     calls = _native.hook_call_count()

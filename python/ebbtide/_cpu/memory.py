@@ -163,7 +163,7 @@ class CpuMemory:
         return from_counts(Report, _native.report(RAM))
 
     def last_step(self) -> dict[str, Any]:
-        return _native.last_step(RAM)
+        return _native.report(RAM) | _native.last_step(RAM)
 
     def close(self) -> None:
         _native.close_session()

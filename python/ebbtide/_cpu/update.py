@@ -104,14 +104,8 @@ class HostUpdater:
     def scaling(self, gradient: torch.Tensor, factor: float) -> HostScaling:
         return HostScaling(gradient, factor)
 
-    def prepare(
-        self,
-        key: int,
-        options: UpdateOptions,
-        parameter: torch.Tensor,
-        gradient: torch.Tensor,
-        state: Sequence[torch.Tensor | None],
-    ) -> HostUpdate:
+    def prepare(self, key: int, options: UpdateOptions, tensors: Sequence[Any]) -> HostUpdate:
+        parameter, gradient, *state = tensors
         # The kernel takes flat arrays, so all must be laid out alike.
         flat = parameter if is_dense(parameter) else parameter.contiguous()
         gradient = _laid_out(gradient, gradient.dtype, flat.stride())

@@ -10,7 +10,13 @@ import torch
 from .. import _native
 from .._base import torch_private
 from .._base.tensors import DTYPE_CODES, Layout
-from .._base.torch_private import forbid_address, has_storage, implementation, storage_id
+from .._base.torch_private import (
+    forbid_address,
+    has_storage,
+    implementation,
+    storage_at,
+    storage_id,
+)
 from .._pager import guard, paging
 from .._pager.memory import UpdateOptions
 from . import arithmetic, caching, cuda
@@ -87,11 +93,11 @@ class Contents:
         old = self.storage
         if self._is_withheld:
             guard.withhold_address(implementation(old), False)
-        self._move_to(cuda.storage_at(0, self.size_bytes, old.device))
+        self._move_to(storage_at(0, old.device, self.size_bytes))
         self.address = 0
         self.forbid()
         if self.tensors:  # an activation's bytes are final, so whoever has them may keep them
-            cuda.free(old)
+            old.resize_(0)  # now, whoever may still refer to it
             forbid_address(implementation(old), _ABSENT)
 
     def forbid(self) -> None:
@@ -119,7 +125,7 @@ class Contents:
 
 def absent(layout: Layout, device: torch.device) -> tuple[torch.Tensor, Contents]:
     """A dense tensor whose bytes are not on the device."""
-    contents = Contents(cuda.storage_at(0, layout.size_bytes, device), is_present=False)
+    contents = Contents(storage_at(0, device, layout.size_bytes), is_present=False)
     with torch.inference_mode(False):
         tensor = layout.on(contents.storage)
     contents.forbid()
@@ -177,5 +183,5 @@ class Callbacks:
 
     def _array(self, address: int, count: int, dtype: torch.dtype) -> torch.Tensor:
         """On a storage of its own, which no gate knows: a callback must not enter the scheduler."""
-        storage = cuda.storage_at(address, count * dtype.itemsize, self._device)
+        storage = storage_at(address, self._device, count * dtype.itemsize)
         return Layout(dtype, (count,), (1,)).on(storage)

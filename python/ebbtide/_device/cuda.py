@@ -35,13 +35,3 @@ def allocate(size_bytes: int, device: torch.device) -> torch.UntypedStorage | No
         return torch.UntypedStorage(size_bytes, device=device)
     except torch.OutOfMemoryError:
         return None
-
-
-def free(storage: torch.UntypedStorage) -> None:
-    """Now, whoever may still refer to the storage."""
-    storage.resize_(0)
-
-
-def storage_at(address: int, size_bytes: int, device: torch.device) -> torch.UntypedStorage:
-    """One that owns nothing: for device memory, mapped host memory, or the address 0."""
-    return torch_private.storage_at(address, device, size_bytes)

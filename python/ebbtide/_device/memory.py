@@ -327,7 +327,7 @@ class DeviceMemory:
         return dataclasses.replace(host, steps=device.steps, planned=device.planned, device=device)
 
     def last_step(self) -> dict[str, Any]:
-        step = self.scheduler.call(_native.last_step)
+        step = self.scheduler.call(_native.report) | self.scheduler.call(_native.last_step)
         return step | {"ram_budget_bytes": self._host.report().budget_bytes}
 
     def close(self) -> None:

@@ -17,9 +17,10 @@ from .._base.tensors import (
     is_dense,
     is_ordinary,
 )
+from .._base.torch_private import storage_at
 from .._pager import paging
 from .._pager.memory import Update, UpdateOptions
-from . import arithmetic, cuda
+from . import arithmetic
 from .blocks import ACTIVATION, Block, Scheduler, block_of
 from .contents import Contents, absent
 from .gate import gate
@@ -151,7 +152,7 @@ class _Scaling:
             storage = self.storages[0]
             if block:  # whose own storage withholds its address
                 contents = block.contents
-                storage = cuda.storage_at(contents.address, contents.size_bytes, storage.device)
+                storage = storage_at(contents.address, storage.device, contents.size_bytes)
             self._layout.on(storage).mul_(self.factor)
             self.has_begun = True
         del loan
@@ -192,14 +193,8 @@ class DeviceUpdater:
     def scaling(self, gradient: torch.Tensor, factor: float) -> "_Scaling":
         return _Scaling(gradient, factor)
 
-    def prepare(
-        self,
-        key: int,
-        options: UpdateOptions,
-        parameter: torch.Tensor,
-        gradient: torch.Tensor,
-        state: Sequence[torch.Tensor | None],
-    ) -> Update:
+    def prepare(self, key: int, options: UpdateOptions, tensors: Sequence[Any]) -> Update:
+        parameter, gradient, *state = tensors
         # The arithmetic takes flat arrays, so all must be laid out alike.
         dense = parameter if is_dense(parameter) else parameter.contiguous()
         if not has_strides(gradient, dense.stride()):

@@ -431,7 +431,7 @@ def _prepare(
     if pending is not None:
         options = options._replace(gradient_scale=pending.factor_for_update(gradient, part))
     with nullcontext() if pending is None else pending.unseen(gradient):
-        return _updater_for(parameter).prepare(id(parameter), options, part, gradient, state)
+        return _updater_for(parameter).prepare(id(parameter), options, [part, gradient, *state])
 
 
 def _step_count(count: float) -> torch.Tensor:

@@ -161,12 +161,5 @@ class Updater(Protocol):
         """Announce a multiplication in place, to the bits that an update with this `gradient_scale`
         works with. Changes no tensor."""
 
-    def prepare(
-        self,
-        key: int,
-        options: UpdateOptions,
-        parameter: torch.Tensor,
-        gradient: torch.Tensor,
-        state: Sequence[torch.Tensor | None],
-    ) -> Update:
-        """Announce an update, with the state in the order of STATE_ARRAYS. Changes no tensor."""
+    def prepare(self, key: int, options: UpdateOptions, tensors: Sequence[Any]) -> Update:
+        """Announce the update of a parameter, its gradient and STATE_ARRAYS. Changes no tensor."""

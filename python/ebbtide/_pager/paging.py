@@ -18,10 +18,6 @@ wandering: weakref.WeakValueDictionary[int, Wandering] = weakref.WeakValueDictio
 pager: Pager | None = None
 
 
-def is_open() -> bool:
-    return pager is not None
-
-
 def resident(*tensors: torch.Tensor, write: bool = False) -> AbstractContextManager[None]:
     """Hold in memory the bytes that these tensors span, which may be slices of larger ones."""
     return pager.holding(tensors, write=write) if pager else nullcontext()

@@ -91,7 +91,7 @@ def load_state_in_slices(
     assign: bool = False,
 ) -> Any:
     """`load_state_dict` for state that other code has read, usually by mapping a file."""
-    if assign or not paging.is_open():
+    if assign or not paging.pager:
         return stock(module, state_dict, strict, assign)
     recovery.finish_or_abandon_updates()
     state: Any = copy.copy(state_dict)  # with its metadata

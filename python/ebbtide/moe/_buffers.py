@@ -31,7 +31,7 @@ def empty(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
     # A thread that finds the cache busy does without, and so does a child forked at that moment.
     if size_bytes >= _SMALLEST_BYTES and _lock.acquire(blocking=False):
         try:
-            if paging.is_open():
+            if paging.pager:
                 _storages.clear()
             elif size_bytes <= _LIMIT_BYTES:
                 result = torch.empty(0, dtype=dtype, device="cpu")

@@ -69,11 +69,10 @@ static void write_part(ebb_device *device, ebb_spot spot, size_t size_bytes, con
     }
 }
 
-/* Writes if there is a `from`. */
-static ebb_status transfer(ebb_device *device, ebb_device_stream stream, ebb_block *block,
-                           size_t offset_bytes, size_t size_bytes, char *to, const char *from) {
+ebb_status ebb_device_transfer(ebb_device *device, ebb_device_stream stream, ebb_block *block,
+                               size_t offset_bytes, size_t size_bytes, void *host, bool write) {
     EBB_TRY(check_range(block, offset_bytes, size_bytes));
-    if (!to && !from && size_bytes > 0) {
+    if (!host && size_bytes > 0) {
         return ebb_fail(EBB_INVALID, "the host's side of the copy is NULL");
     }
     if (ebb_sched_enter(&device->sched, stream)) {
@@ -90,25 +89,15 @@ static ebb_status transfer(ebb_device *device, ebb_device_stream stream, ebb_blo
         if (piece->residence == EBB_USABLE) {
             ebb_device_use(device, piece);
         }
-        if (from) {
-            write_part(device, spot, part, from + done);
+        if (write) {
+            write_part(device, spot, part, (char *)host + done);
         } else {
-            read_part(device, spot, part, to + done, done + part < size_bytes);
+            read_part(device, spot, part, (char *)host + done, done + part < size_bytes);
         }
         ebb_device_tend_pool(device);
         status = ebb_sched_heed_interrupt(&device->sched);
     }
     return ebb_sched_leave(&device->sched, status);
-}
-
-ebb_status ebb_device_read(ebb_device *device, ebb_device_stream stream, ebb_block *block,
-                           size_t offset_bytes, size_t size_bytes, void *to) {
-    return transfer(device, stream, block, offset_bytes, size_bytes, to, NULL);
-}
-
-ebb_status ebb_device_write(ebb_device *device, ebb_device_stream stream, ebb_block *block,
-                            size_t offset_bytes, size_t size_bytes, const void *from) {
-    return transfer(device, stream, block, offset_bytes, size_bytes, NULL, from);
 }
 
 static void discard(ebb_device *device, ebb_segment *segment) {

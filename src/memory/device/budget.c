@@ -163,7 +163,7 @@ static ebb_status check_host(const ebb_device *device) {
     if (!device->pool.fell_short) {
         return EBB_OK;
     }
-    ebb_share host = ebb_ram_share(device->host, device->pool.held_bytes, 0);
+    ebb_share host = ebb_ram_share(device->host, device->pool.held_bytes, 0, 0);
     size_t least_bytes = EBB_FEWEST_BUFFERS * device->segment_bytes;
     size_t workable_bytes = ebb_max(host.basis_bytes, host.budget_bytes) + 2 * least_bytes;
     return ebb_fail(EBB_OVER_BUDGET,

@@ -105,7 +105,7 @@ void ebb_device_destroy(ebb_device *device);
 
 typedef struct ebb_device_storage {
     void *owner; /* not NULL; keeps the memory alive until disown() */
-    /* 0: a block of zeros that has no memory yet. Fill it with ebb_device_write(). */
+    /* 0: a block of zeros that has no memory yet. Fill it with ebb_device_transfer(). */
     ebb_device_address address;
     size_t size_bytes;
     bool fixed; /* it never leaves: others use it unannounced, as DDP does its buckets */
@@ -118,16 +118,14 @@ ebb_status ebb_device_adopt(ebb_device *device, ebb_device_stream stream,
                             ebb_device_storage storage, ebb_identity identity, ebb_block **block);
 
 /* One array of optimizer state, all zeros. It has a piece for each segment, and so no one address:
- * it is reached by tasks, ebb_device_read() and ebb_device_write(). */
+ * it is reached by tasks and by ebb_device_transfer(). */
 ebb_status ebb_device_make_state(ebb_device *device, size_t size_bytes, bool is_mappable,
                                  ebb_block **block);
 
-/* Copy part of any block, wherever it is, to or from any host memory. They stay within the budgets,
- * bring nothing to the device, and are complete on return. */
-ebb_status ebb_device_read(ebb_device *device, ebb_device_stream stream, ebb_block *block,
-                           size_t offset_bytes, size_t size_bytes, void *to);
-ebb_status ebb_device_write(ebb_device *device, ebb_device_stream stream, ebb_block *block,
-                            size_t offset_bytes, size_t size_bytes, const void *from);
+/* Copies part of any block, wherever it is, to any host memory, or with `write` from there. It
+ * stays within the budgets, brings nothing to the device, and is complete on return. */
+ebb_status ebb_device_transfer(ebb_device *device, ebb_device_stream stream, ebb_block *block,
+                               size_t offset_bytes, size_t size_bytes, void *host, bool write);
 
 /* The caller will overwrite this range, so its copies, which may be damaged, are never read again.
  * Until then its bytes are unspecified. A segment that it covers only in part is left as it is. */

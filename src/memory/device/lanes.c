@@ -90,8 +90,8 @@ void ebb_device_drain(ebb_device *device, ebb_device_stream stream) {
 
 void ebb_device_quiesce(ebb_device *device) {
     for (ebb_rack rack = EBB_RACK_DOWNLOADING; rack <= EBB_RACK_MAPPED; rack++) {
-        for (ebb_link *link = device->pool.racks[rack].first; link; link = link->next) {
-            ebb_device_drain(device, EBB_ITEM(link, ebb_buffer, link)->stream);
+        EBB_EACH (ebb_buffer, buffer, device->pool.racks[rack], link) {
+            ebb_device_drain(device, buffer->stream);
         }
     }
 }

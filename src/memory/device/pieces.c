@@ -92,10 +92,10 @@ bool ebb_device_advance(ebb_device *device, ebb_device_piece *piece, bool wait) 
 }
 
 static void finish_those_on(ebb_device *device, ebb_rack rack, const ebb_device_piece *piece) {
-    for (ebb_link *link = device->pool.racks[rack].first, *next = NULL;
-         link && piece->transfers > 0; link = next) {
-        next = link->next;
-        ebb_buffer *buffer = EBB_ITEM(link, ebb_buffer, link);
+    EBB_EACH (ebb_buffer, buffer, device->pool.racks[rack], link) {
+        if (piece->transfers == 0) {
+            return;
+        }
         if (buffer->piece == piece) {
             ebb_device_finish(device, buffer);
         }

@@ -21,7 +21,8 @@ static void set_share(ebb_device *device, size_t share_bytes) {
 void ebb_device_learn_share(ebb_device *device, size_t coming_bytes) {
     ebb_ram *host = device->host;
     size_t held_bytes = device->pool.held_bytes;
-    set_share(device, host ? ebb_ram_share(host, held_bytes, coming_bytes).most_bytes : SIZE_MAX);
+    set_share(device,
+              host ? ebb_ram_share(host, held_bytes, coming_bytes, 0).most_bytes : SIZE_MAX);
 }
 
 void ebb_device_watch_host(ebb_sched *sched) {
@@ -29,7 +30,7 @@ void ebb_device_watch_host(ebb_sched *sched) {
     size_t held_bytes = device->pool.held_bytes;
     size_t least_bytes = EBB_FEWEST_BUFFERS * device->segment_bytes;
     if (device->host && sched->training && sched->activity != EBB_IDLE) {
-        set_share(device, ebb_ram_watch(device->host, held_bytes, least_bytes).most_bytes);
+        set_share(device, ebb_ram_share(device->host, held_bytes, 0, least_bytes).most_bytes);
     }
 }
 

@@ -99,9 +99,7 @@ static void free_buffers(ebb_device *device) {
 
 static void free_blocks(ebb_device *device) {
     const ebb_device_callbacks *callbacks = &device->callbacks;
-    ebb_block *block = NULL;
-    while ((block = EBB_ITEM(device->sched.dying.first, ebb_block, link))) {
-        ebb_list_remove(&device->sched.dying, &block->link);
+    EBB_EACH (ebb_block, block, device->sched.dying, link) {
         EBB_EACH_DEVICE_PIECE (piece, block) {
             if (piece->residence != EBB_AWAY && !ebb_device_order_home(device, piece)) {
                 ebb_device_drain(device, piece->user);
@@ -124,8 +122,7 @@ void ebb_device_destroy(ebb_device *device) {
     ebb_sched_close(&device->sched);
     device->pages_on = false;
     for (int role = 0; role < EBB_ROLE_COUNT; role++) {
-        ebb_block *block = NULL;
-        while ((block = EBB_ITEM(device->sched.by_role[role].first, ebb_block, link))) {
+        EBB_EACH (ebb_block, block, device->sched.by_role[role], link) {
             block->references = 1;
             ebb_sched_drop_reference(&device->sched, block);
         }

@@ -100,15 +100,11 @@ void ebb_device_remove_slab(ebb_device *device, ebb_slab *slab) {
     free(slab);
 }
 
-static ebb_buffer *next_on_rack(const ebb_buffer *buffer) {
-    return EBB_ITEM(buffer->link.next, ebb_buffer, link);
-}
-
 /* Not as a buffer comes free, since whoever freed it may still look at it. */
 static void join_free_buffers(ebb_device *device) {
     ebb_pinned_pool *pool = &device->pool;
     for (ebb_buffer *buffer = ebb_device_first_on(device, EBB_RACK_FREE); buffer;
-         buffer = next_on_rack(buffer)) {
+         buffer = EBB_ITEM(buffer->link.next, ebb_buffer, link)) {
         ebb_buffer *next = NULL;
         while ((next = buffer->next_in_slab) && next->rack == EBB_RACK_FREE) {
             buffer->next_in_slab = next->next_in_slab;
@@ -138,8 +134,7 @@ static bool cut(ebb_device *device, ebb_buffer *buffer, size_t size_bytes) {
 ebb_buffer *ebb_device_carve(ebb_device *device, size_t size_bytes) {
     join_free_buffers(device);
     ebb_buffer *best = NULL;
-    for (ebb_buffer *buffer = ebb_device_first_on(device, EBB_RACK_FREE); buffer;
-         buffer = next_on_rack(buffer)) {
+    EBB_EACH (ebb_buffer, buffer, device->pool.racks[EBB_RACK_FREE], link) {
         if (buffer->size_bytes >= size_bytes && (!best || buffer->size_bytes < best->size_bytes)) {
             best = buffer;
         }
@@ -149,8 +144,7 @@ ebb_buffer *ebb_device_carve(ebb_device *device, size_t size_bytes) {
 
 bool ebb_device_remove_empty_slab(ebb_device *device) {
     join_free_buffers(device);
-    for (ebb_buffer *buffer = ebb_device_first_on(device, EBB_RACK_FREE); buffer;
-         buffer = next_on_rack(buffer)) {
+    EBB_EACH (ebb_buffer, buffer, device->pool.racks[EBB_RACK_FREE], link) {
         if (buffer->size_bytes == buffer->slab->size_bytes) {
             ebb_device_remove_slab(device, buffer->slab);
             return true;
@@ -161,13 +155,10 @@ bool ebb_device_remove_empty_slab(ebb_device *device) {
 
 void ebb_device_free_slabs(ebb_device *device) {
     ebb_pinned_pool *pool = &device->pool;
-    for (ebb_link *link = pool->slabs.first, *next = NULL; link; link = next) {
-        next = link->next;
-        ebb_device_remove_slab(device, EBB_ITEM(link, ebb_slab, link));
+    EBB_EACH (ebb_slab, slab, pool->slabs, link) {
+        ebb_device_remove_slab(device, slab);
     }
-    for (ebb_link *link = pool->spare_buffers.first, *next = NULL; link; link = next) {
-        next = link->next;
-        ebb_buffer *buffer = EBB_ITEM(link, ebb_buffer, link);
+    EBB_EACH (ebb_buffer, buffer, pool->spare_buffers, link) {
         ebb_device_destroy_event(device, &buffer->event);
         free(buffer);
     }

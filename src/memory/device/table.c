@@ -155,11 +155,9 @@ static bool progress(ebb_sched *sched) {
 /* What stayed would have to be copied again. */
 static void settle(ebb_sched *sched) {
     for (ebb_piece_queue queue = EBB_QUEUE_LEAVING; queue <= EBB_QUEUE_SPARE; queue++) {
-        for (ebb_link *link = sched->queues[queue].first, *next = NULL;
-             link && !ebb_sched_has_failed(sched); link = next) {
-            next = link->next;
-            if (ebb_device_is_reachable(ebb_queued_piece(link)->block)) {
-                ebb_sched_see_off(sched, ebb_queued_piece(link));
+        EBB_EACH (ebb_piece, piece, sched->queues[queue], link) {
+            if (!ebb_sched_has_failed(sched) && ebb_device_is_reachable(piece->block)) {
+                ebb_sched_see_off(sched, piece);
             }
         }
     }
@@ -195,10 +193,10 @@ static void enter(ebb_sched *sched) {
 /* A fetch that cannot end, as from a damaged disk, would hold its memory and fail every call. */
 static void leave(ebb_sched *sched) {
     ebb_device *device = ebb_device_of(sched);
-    for (ebb_link *link = device->receiving.first, *next = NULL;
-         link && sched->error.status != EBB_OK; link = next) {
-        next = link->next;
-        ebb_device_give_up_fetch(device, EBB_ITEM(link, ebb_device_piece, line_link));
+    if (sched->error.status != EBB_OK) {
+        EBB_EACH (ebb_device_piece, piece, device->receiving, line_link) {
+            ebb_device_give_up_fetch(device, piece);
+        }
     }
     ebb_device_reserve(device, device->budget.headroom_bytes);
     ebb_device_begin_stretch(device);
@@ -231,11 +229,6 @@ static ebb_status check_mode(ebb_sched *sched, ebb_state_mode mode) {
     return EBB_OK;
 }
 
-static ebb_range find(const ebb_sched *sched, ebb_range range) {
-    (void)sched;
-    return range;
-}
-
 const ebb_memory ebb_device_table = {.level = EBB_ON_DEVICE,
                                      .needs_notice = true,
                                      .enter = enter,
@@ -252,7 +245,6 @@ const ebb_memory ebb_device_table = {.level = EBB_ON_DEVICE,
                                      .describe = ebb_device_describe,
                                      .report = ebb_device_report,
                                      .check_mode = check_mode,
-                                     .find = find,
                                      .count = ebb_device_count_block,
                                      .retire = ebb_device_retire,
                                      .destroy = ebb_device_destroy_block,

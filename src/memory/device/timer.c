@@ -122,18 +122,16 @@ void ebb_device_take_all_times(ebb_sched *sched) {
 }
 
 void ebb_device_age_marks(ebb_device *device) {
-    for (ebb_link *link = device->timer.marks.first; link; link = link->next) {
-        ebb_mark *mark = mark_at(link);
+    EBB_EACH (ebb_mark, mark, device->timer.marks, link) {
         mark->tracer = mark->tracer == &device->sched.tracer ? &device->sched.previous : NULL;
     }
 }
 
 static void free_list(ebb_device *device, const ebb_list *marks) {
-    for (ebb_link *link = marks->first, *next = NULL; link; link = next) {
-        next = link->next;
-        ebb_device_destroy_event(device, &mark_at(link)->opened);
-        ebb_device_destroy_event(device, &mark_at(link)->closed);
-        free(mark_at(link));
+    EBB_EACH (ebb_mark, mark, *marks, link) {
+        ebb_device_destroy_event(device, &mark->opened);
+        ebb_device_destroy_event(device, &mark->closed);
+        free(mark);
     }
 }
 

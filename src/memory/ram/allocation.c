@@ -1,28 +1,17 @@
 #include <string.h>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 #include "memory/ram/internal.h"
 #include "os/memory.h"
+#include "os/thread.h"
 
 #define VACATING_STAGE_BYTES (256 * EBB_MIB)
-
-static bool in_parallel_region(void) {
-#ifdef _OPENMP
-    return omp_in_parallel();
-#else
-    return false;
-#endif
-}
 
 /* An operator allocates before it computes, so on the model thread nothing is being
  * written and live blocks may leave. Not so while a model is being loaded, perhaps by other
  * threads' system calls. */
 static ebb_reach allocator_reach(const ebb_ram *ram) {
-    return ram->sched.training && !in_parallel_region() ? ebb_thread_reach(ram)
-                                                        : EBB_REACH_ACTIVATIONS;
+    return ram->sched.training && !omp_in_parallel() ? ebb_thread_reach(ram)
+                                                     : EBB_REACH_ACTIVATIONS;
 }
 
 /* What is allocated between steps may stay for good, and cannot be moved later. Where memory is

@@ -1,13 +1,10 @@
 /* Opening, closing and forking RAM. */
 #include <stdlib.h>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 #include "memory/ram/internal.h"
 #include "os/capacity.h"
 #include "os/memory.h"
+#include "os/thread.h"
 
 /* Each resident chunk is a mapping: chunks grow with the budget to stay within this many. */
 enum {
@@ -28,10 +25,7 @@ static size_t chunk_bytes_for(size_t budget_bytes) {
 /* One operator may page in library code, and take a math library's scratch space on each thread.
  * On Intel's processors MKL takes more than this margin at first, and then keeps it. */
 static void set_default_margins(ebb_budget *budget) {
-    size_t threads = 1;
-#ifdef _OPENMP
-    threads = (size_t)omp_get_max_threads();
-#endif
+    size_t threads = (size_t)omp_get_max_threads();
     budget->margin_bytes = (24 + 4 * threads) * EBB_MIB;
     budget->first_step_bytes = 12 * threads * EBB_MIB;
 }

@@ -22,19 +22,13 @@ static ebb_share share(ebb_ram *ram, size_t held_bytes, size_t coming_bytes) {
     return (ebb_share){share_bytes, ebb_workable_budget(budget, need_bytes), budget->total_bytes};
 }
 
-ebb_share ebb_ram_share(ebb_ram *ram, size_t held_bytes, size_t coming_bytes) {
-    ebb_sched_lock(&ram->sched);
-    ebb_share found = ram->sched.is_open ? share(ram, held_bytes, coming_bytes)
-                                         : (ebb_share){.most_bytes = SIZE_MAX};
-    (void)ebb_sched_unlock(&ram->sched, EBB_OK);
-    return found;
-}
-
-ebb_share ebb_ram_watch(ebb_ram *ram, size_t held_bytes, size_t least_bytes) {
+ebb_share ebb_ram_share(ebb_ram *ram, size_t held_bytes, size_t coming_bytes, size_t least_bytes) {
     ebb_share found = {.most_bytes = SIZE_MAX};
     ebb_sched_lock(&ram->sched);
     if (ram->sched.is_open) {
-        found = share(ram, held_bytes, 0);
+        found = share(ram, held_bytes, coming_bytes);
+    }
+    if (ram->sched.is_open && least_bytes > 0) {
         ebb_note_need(ram, ebb_excess(held_bytes, least_bytes));
     }
     (void)ebb_sched_unlock(&ram->sched, EBB_OK);

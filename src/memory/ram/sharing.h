@@ -12,12 +12,9 @@ typedef struct ebb_share {
 } ebb_share;
 
 /* The other pool holds `held_bytes`. Clears the way for it to grow by `coming_bytes`, if they fit.
- */
-ebb_share ebb_ram_share(ebb_ram *ram, size_t held_bytes, size_t coming_bytes);
-
-/* The same at a point of a step that RAM's scheduler does not hear of. The process counts towards
- * the peak, and towards the need as if the other pool had shrunk to `least_bytes`. */
-ebb_share ebb_ram_watch(ebb_ram *ram, size_t held_bytes, size_t least_bytes);
+ * At a point of a step, `least_bytes` is not 0: the process then counts towards the peak, and
+ * towards the need as if the other pool had shrunk to that. */
+ebb_share ebb_ram_share(ebb_ram *ram, size_t held_bytes, size_t coming_bytes, size_t least_bytes);
 
 /* Fails with EBB_OVER_BUDGET if the need has been more than the budget since the last call. */
 ebb_status ebb_ram_check_watched(ebb_ram *ram);

@@ -1,8 +1,5 @@
 /* The thread that writes stray pages back where no hook comes for a long time, as in a stock
  * optimizer's step or in load_state_dict. It works only while the budget is in danger. */
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "memory/ram/internal.h"
 #include "os/clock.h"
@@ -107,9 +104,7 @@ static bool has_work(const ebb_ram *ram) {
 static void *run(void *argument) {
     ebb_ram *ram = argument;
     ebb_sweeper *self = &ram->sweeper;
-#ifdef _OPENMP
     omp_set_num_threads(1); /* its checksums are not worth a second team of threads */
-#endif
     ebb_sched_lock(&ram->sched);
     while (self->running && pthread_equal(self->thread, pthread_self())) {
         if (has_work(ram)) {

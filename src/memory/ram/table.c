@@ -5,10 +5,6 @@ static ebb_chunk *chunk_of(const ebb_piece *piece) {
     return (ebb_chunk *)piece;
 }
 
-static ebb_chunk *writing_chunk(ebb_link *link) {
-    return EBB_ITEM(link, ebb_chunk, write_link);
-}
-
 static ebb_piece_state state(const ebb_piece *piece) {
     static const ebb_piece_state STATES[] = {[EBB_BLANK] = EBB_PIECE_BLANK,
                                              [EBB_RESIDENT] = EBB_PIECE_CHANGED,
@@ -87,7 +83,7 @@ static void cancel_fetch(ebb_sched *sched, ebb_piece *piece, bool wait) {
 static void collect(ebb_sched *sched) {
     const ebb_store *store = &ebb_ram_of(sched)->store;
     ebb_chunk *chunk = NULL;
-    while ((chunk = writing_chunk(store->writes.first)) &&
+    while ((chunk = EBB_ITEM(store->writes.first, ebb_chunk, write_link)) &&
            ebb_queue_done(store->queue, chunk->ticket)) {
         finish_copy(sched, &chunk->base);
     }
@@ -96,11 +92,9 @@ static void collect(ebb_sched *sched) {
 /* Waits for the writes of live chunks, and clears their traps. */
 void ebb_ram_settle(ebb_sched *sched) {
     ebb_ram *ram = ebb_ram_of(sched);
-    for (ebb_link *link = ram->store.writes.first, *next = NULL; link; link = next) {
-        next = link->next;
-        ebb_piece *piece = &writing_chunk(link)->base;
-        if (ebb_is_live(piece->block) && piece->queue != EBB_QUEUE_NONE) {
-            finish_copy(sched, piece);
+    EBB_EACH (ebb_chunk, chunk, ram->store.writes, write_link) {
+        if (ebb_is_live(chunk->base.block) && chunk->base.queue != EBB_QUEUE_NONE) {
+            finish_copy(sched, &chunk->base);
         }
     }
     ebb_os_trap_clear_all();

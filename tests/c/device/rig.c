@@ -267,7 +267,7 @@ uint32_t rig_read_checksum(rig *self, ebb_block *block, size_t size_bytes) {
     uint32_t checksum = 0;
     for (size_t at = 0; at < size_bytes; at += sizeof part) {
         size_t part_bytes = ebb_min(sizeof part, size_bytes - at);
-        if (DO(self, read, self->stream, block, at, part_bytes, part)) {
+        if (DO(self, transfer, self->stream, block, at, part_bytes, part, false)) {
             checksum = ebb_crc32c(checksum, part, part_bytes);
         }
     }

@@ -124,7 +124,7 @@ void rig_let_go(rig *self, tensor *subject);
 
 void rig_mix(rig *self, tensor *out, const tensor *a, const tensor *b, bool accumulate);
 
-/* The checksum of all its bytes, through ebb_device_read(). */
+/* The checksum of all its bytes, through ebb_device_transfer(). */
 uint32_t rig_read_checksum(rig *self, ebb_block *block, size_t size_bytes);
 
 static inline size_t tensor_bytes(const tensor *subject) {

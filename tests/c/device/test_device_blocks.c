@@ -61,10 +61,11 @@ static void any_range_can_be_read_and_written_wherever_it_is(void **state) {
         uint32_t move = random_below(&seed, 12);
         if (move < 4) {
             memset(models[which] + offset, round, size);
-            assert_ok(ebb_device_write(self->memory, NULL, blocks[which], offset, size,
-                                       models[which] + offset));
+            assert_ok(ebb_device_transfer(self->memory, NULL, blocks[which], offset, size,
+                                          models[which] + offset, true));
         } else if (move < 9) {
-            assert_ok(ebb_device_read(self->memory, NULL, blocks[which], offset, size, part));
+            assert_ok(
+                ebb_device_transfer(self->memory, NULL, blocks[which], offset, size, part, false));
             assert_memory_equal(part, models[which] + offset, size);
         } else if (move == 9) {
             fetch(self, &unborn);
@@ -174,7 +175,8 @@ static void a_gradient_is_summed_as_it_leaves(void **state) {
     assert_ok(ebb_device_sum_squares(self->memory, NULL, gradient->block));
     assert_true(rig_synchronize(self) && gradient->squares > 0 && gradient->squares < COUNT / 2.0);
     assert_int_equal(counts_now().to_device_bytes, 0);
-    assert_ok(ebb_device_write(self->memory, NULL, gradient->block, 0, sizeof first, &first));
+    assert_ok(
+        ebb_device_transfer(self->memory, NULL, gradient->block, 0, sizeof first, &first, true));
     assert_ok(ebb_device_sum_squares(self->memory, NULL, gradient->block));
     assert_true(rig_synchronize(self) && gradient->squares > first * first);
     rig_finish(self);
@@ -348,8 +350,10 @@ static void wrong_arguments_are_refused(void **state) {
     assert_fails(ebb_device_make_state(memory, 0, false, &block), EBB_INVALID, "0 bytes");
     assert_ok(ebb_device_make_state(memory, BYTES, true, &block));
     assert_fails(ebb_device_sum_squares(memory, NULL, block), EBB_INVALID, "adopted");
-    assert_fails(ebb_device_read(memory, NULL, block, BYTES, 1, &byte), EBB_INVALID, "outside");
-    assert_fails(ebb_device_write(memory, NULL, block, 1, SIZE_MAX, &byte), EBB_INVALID, "outside");
+    assert_fails(ebb_device_transfer(memory, NULL, block, BYTES, 1, &byte, false), EBB_INVALID,
+                 "outside");
+    assert_fails(ebb_device_transfer(memory, NULL, block, 1, SIZE_MAX, &byte, true), EBB_INVALID,
+                 "outside");
     ebb_adamw_task task = {.options = {sizeof task.options, 0.1, 0.9, 0.99, 1e-8, 0, 1, 1, 0},
                            .count = COUNT,
                            .arrays = {{weight->block}, {weight->block, 4}, {block}, {block}}};

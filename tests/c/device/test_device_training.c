@@ -145,16 +145,13 @@ typedef struct timing {
     ebb_plan_options options;
 } timing;
 
-static ebb_status take_timing(ebb_sched *sched, timing *taken) {
-    ebb_step_trace *step = NULL;
-    EBB_TRY(ebb_sched_last_step(sched, &step));
+static void take_timing(const ebb_step_trace *step, void *context) {
+    timing *taken = context;
     *taken = (timing){.options = step->options};
     for (size_t i = 0; i < step->trace.point_count; i++) {
         taken->compute_ns += step->trace.points[i].compute_ns;
         taken->step_ns += step->samples[i].duration_ns;
     }
-    free(step);
-    return EBB_OK;
 }
 
 /* The stand-in's time is simulated, so this measures the schedule and not the machine. */
@@ -162,10 +159,10 @@ static timing time_last_step(recipe chosen, size_t device_bytes, ebb_report *ste
     training run;
     timing taken = {0};
     training_start(&run, start_lazily(device_bytes, 0, EBB_STATE_PLANNED), chosen);
-    assert_fails(take_timing(run.rig->sched, &taken), EBB_INVALID, "yet");
+    assert_fails(ebb_sched_last_step(run.rig->sched, take_timing, &taken), EBB_INVALID, "yet");
     train_until(&run, STEPS);
     *step = step_traffic(&run);
-    assert_ok(take_timing(run.rig->sched, &taken));
+    assert_ok(ebb_sched_last_step(run.rig->sched, take_timing, &taken));
     rig_finish(run.rig);
     return taken;
 }

@@ -18,26 +18,21 @@ struct ebb_kept_file {
     size_t references;
 };
 
-static ebb_kept_file *kept_at(ebb_link *link) {
-    return EBB_ITEM(link, ebb_kept_file, link);
-}
-
 static ebb_kept_file *keep_file(ebb_store *store, int original) {
-    ebb_kept_file *file = kept_at(store->kept_files.first);
-    while (file && file->original != original) {
-        file = kept_at(file->link.next);
-    }
-    if (!file) {
-        file = calloc(1, sizeof *file);
-        int descriptor = file ? ebb_os_file_duplicate(original) : -1;
-        if (descriptor < 0) {
-            free(file);
-            return NULL;
+    EBB_EACH (ebb_kept_file, file, store->kept_files, link) {
+        if (file->original == original) {
+            file->references++;
+            return file;
         }
-        *file = (ebb_kept_file){.original = original, .descriptor = descriptor};
-        ebb_list_append(&store->kept_files, &file->link);
     }
-    file->references++;
+    ebb_kept_file *file = calloc(1, sizeof *file);
+    int descriptor = file ? ebb_os_file_duplicate(original) : -1;
+    if (descriptor < 0) {
+        free(file);
+        return NULL;
+    }
+    *file = (ebb_kept_file){.original = original, .descriptor = descriptor, .references = 1};
+    ebb_list_append(&store->kept_files, &file->link);
     return file;
 }
 
@@ -78,8 +73,8 @@ ebb_status ebb_store_strand(ebb_store *store, ebb_chunk *chunk) {
 }
 
 void ebb_store_end_stranding(ebb_store *store) {
-    for (ebb_link *link = store->kept_files.first; link; link = link->next) {
-        kept_at(link)->original = -1;
+    EBB_EACH (ebb_kept_file, file, store->kept_files, link) {
+        file->original = -1;
     }
 }
 

@@ -1,0 +1,27 @@
+/* Arrays that are allocated one by one, checked once, and freed together. */
+#ifndef EBB_PLAN_PILE_H
+#define EBB_PLAN_PILE_H
+
+#include <stdbool.h>
+#include <stdlib.h>
+
+typedef struct ebb_pile {
+    void *arrays[12];
+    size_t count;
+    bool lacks_memory;
+} ebb_pile;
+
+static inline void *ebb_pile_add(ebb_pile *pile, void *array) {
+    pile->lacks_memory |= !array;
+    return pile->arrays[pile->count++] = array;
+}
+
+#define EBB_PILE_ZEROS(pile, count, type) ebb_pile_add((pile), calloc((count), sizeof(type)))
+
+static inline void ebb_pile_free(ebb_pile *pile) {
+    while (pile->count > 0) {
+        free(pile->arrays[--pile->count]);
+    }
+}
+
+#endif
