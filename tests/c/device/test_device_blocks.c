@@ -175,8 +175,8 @@ static void a_gradient_is_summed_as_it_leaves(void **state) {
     assert_ok(ebb_device_sum_squares(self->memory, NULL, gradient->block));
     assert_true(rig_synchronize(self) && gradient->squares > 0 && gradient->squares < COUNT / 2.0);
     assert_int_equal(counts_now().to_device_bytes, 0);
-    assert_ok(
-        ebb_device_transfer(self->memory, NULL, gradient->block, 0, sizeof first, &first, true));
+    assert_ok(ebb_device_transfer(self->memory, NULL, gradient->block, 0, sizeof first,
+                                  (void *)&first, true));
     assert_ok(ebb_device_sum_squares(self->memory, NULL, gradient->block));
     assert_true(rig_synchronize(self) && gradient->squares > first * first);
     rig_finish(self);

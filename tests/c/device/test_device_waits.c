@@ -64,7 +64,7 @@ static void overwrite_between_two_uses(rig *self, uint32_t *results) {
     (void)DO(self, make_room, self->stream, SIZE_MAX);
     (void)SCHEDULE(self, begin, self->stream, EBB_FORWARD, false);
     use(self, subject, &results[0]);
-    (void)DO(self, transfer, self->stream, subject->block, 0, sizeof zeros, zeros, true);
+    (void)DO(self, transfer, self->stream, subject->block, 0, sizeof zeros, (void *)zeros, true);
     use(self, subject, &results[1]);
 }
 
