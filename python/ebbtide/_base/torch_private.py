@@ -95,6 +95,11 @@ node_number, next_node_number = methodcaller("_sequence_nr"), _autograd._get_seq
 keeps_graph = _autograd._get_current_graph_task_keep_graph
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 keeping_version = torch.autograd.grad_mode._unsafe_preserve_version_counter
+#: `backward()` and `grad()` both go through this function.
+BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")
+ACCUMULATOR = _C._functions.AccumulateGrad
+#: Attributes of a node's class: its `autograd.Function`, and the start of each saved tensor's name.
+FUNCTION_OF_NODE, SAVED_PREFIX = "_forward_cls", "_raw_saved_"
 accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
 function_saved_tensors = _C._FunctionBase.saved_tensors.__get__
 saving_hooks_are_allowed = _autograd._saved_tensors_hooks_is_enabled
@@ -209,9 +214,8 @@ def shard_start(tensor: Any) -> tuple[int, ...]:
     return tuple(place(tensor.shape, tensor.device_mesh, tensor.placements)[1])
 
 
-def total_norm_cell() -> Any:
-    """Holds the function that the no-grad wrapper of `get_total_norm` calls."""
-    outer: Any = nn.utils.get_total_norm
+def no_grad_cell(outer: Any) -> Any:
+    """Holds the function that the no-grad wrapper of one of the clipping functions calls."""
     return next(cell for cell in outer.__closure__ if cell.cell_contents is outer.__wrapped__)
 
 

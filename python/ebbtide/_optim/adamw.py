@@ -22,6 +22,7 @@ from .._device.update import DEVICE_UPDATER
 from .._pager import paging, recovery
 from .._pager.memory import STATE_ARRAYS, Update, UpdateOptions, Updater
 from . import dcp
+from . import in_backward as early
 from .clipping import gradient_norm, scale
 from .sharding import Shards
 
@@ -69,12 +70,15 @@ class AdamW(torch.optim.Optimizer):
     Args:
         overlap: Under a session, `step()` returns at once, and each parameter is updated just
             before it is next used, so that the disk works while the next forward computes.
+        in_backward: Each parameter is updated as soon as backward has completed its gradient, and
+            the gradient is dropped. That rules out clipping, a GradScaler and accumulation.
         shard_state: True, or a process group: each of these ranks, which must hold the same
             parameters and gradients, keeps the state of only its share of them.
     """
 
     _ebbtide_pages_itself = True
     _overlap = False
+    _in_backward = False
     _shards: Shards | None = None
     _done = _Done()
 
@@ -93,6 +97,7 @@ class AdamW(torch.optim.Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         overlap: bool = False,
+        in_backward: bool = False,
         shard_state: bool | ProcessGroup = False,
     ) -> None:
         if shard_state is not False:
@@ -119,7 +124,9 @@ class AdamW(torch.optim.Optimizer):
             "decoupled_weight_decay": True,
         }
         super().__init__(params, defaults)
-        self._overlap = overlap
+        self._overlap, self._in_backward = overlap, in_backward
+        if in_backward:
+            early.enroll(self)
         _note_returns(type(self))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -131,10 +138,13 @@ class AdamW(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self.wait()
-        return super().__getstate__() | {"_overlap": self._overlap, "_shards": self._shards}
+        options = {"_overlap": self._overlap, "_in_backward": self._in_backward}
+        return super().__getstate__() | options | {"_shards": self._shards}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if self._in_backward:
+            early.enroll(self)
         _note_returns(type(self))
 
     def wait(self) -> None:
@@ -154,6 +164,7 @@ class AdamW(torch.optim.Optimizer):
         """
         if not float(max_norm) >= 0:
             raise ValueError(f"max_norm must be at least 0; it is {max_norm}")
+        early.refuse_clipping(p for group in self.param_groups for p in group["params"])
         self.wait()
         gradients = self._gradients()
         done = self._done
@@ -192,6 +203,7 @@ class AdamW(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self.wait()
+        early.before_step(self)
         work = list(self._with_gradients())
         gradients = [gradient for _, _, gradient in work]
         work = [item for item in work if self._owns(item[1])]
@@ -200,7 +212,7 @@ class AdamW(torch.optim.Optimizer):
             if not _are_same(self._done.stepped, gradients):
                 self._done = self._done._replace(stepped=None)
                 with pager.pending.lock if pager else nullcontext():
-                    self._take_step(work, gradients)
+                    self._update(work, self.param_groups, _versions(gradients))
         except StorageError as error:
             if not (closure and pager and self._done.stepped is not None):
                 raise
@@ -209,19 +221,31 @@ class AdamW(torch.optim.Optimizer):
             with pager.apart(Activity.UPDATING) if pager else nullcontext():
                 self._shards.exchange([parameter for _, parameter, _ in work])
             self._done = self._done._replace(has_exchanged=True)
+        early.after_step(self)
         return loss
 
+    def _settings(self) -> list[object]:
+        return [(_hyperparameters(g), g["amsgrad"], g["maximize"]) for g in self.param_groups]
+
+    def _update_now(self, members: list[early.Member]) -> None:
+        work = list(self._with_gradients(members))
+        with paging.pager.pending.lock if paging.pager else nullcontext():
+            self._update(work, [group for group, _ in members], None)
+
     @torch.no_grad()
-    def _take_step(self, work: list[_Work], gradients: list[torch.Tensor]) -> None:
-        """All that can fail comes first, and changes nothing. The rest is made whole."""
-        pager = paging.pager
-        snapshots = {id(group): _hyperparameters(group) for group in self.param_groups}
+    def _update(
+        self, work: list[_Work], groups: list[dict[str, Any]], stepped: _Versions | None
+    ) -> None:
+        """All that can fail comes first, and changes nothing. The rest is made whole. `stepped`
+        is None unless this is `step()`."""
+        pager, is_step = paging.pager, stepped is not None
+        snapshots = {id(group): _hyperparameters(group) for group in groups}
         states = [self._complete_state(p, amsgrad=group["amsgrad"]) for group, p, _ in work]
         tensors = [
             [local(parameter), local(gradient), *(array for array in state if array is not None)]
             for (_, parameter, gradient), state in zip(work, states, strict=True)
         ]
-        overlaps = pager is not None and self._overlap and not is_inside_compiled_code()
+        overlaps = pager is not None and is_step and self._overlap and not is_inside_compiled_code()
         waits = [
             bool(pager and overlaps and not is_dtensor(parameter))
             and all(map(pager.pending.may_wait, own))  # type: ignore[union-attr]
@@ -234,7 +258,7 @@ class AdamW(torch.optim.Optimizer):
             count, maximize = counts[parameter], bool(group["maximize"])
             options = UpdateOptions(*snapshots[id(group)], 1.0, count, maximize)
             updates.append(_prepare(options, parameter, gradient, state))
-        done = _Done(stepped=_versions(gradients), norm=self._done.norm)
+        done = _Done(stepped=stepped, norm=self._done.norm)
 
         def commit() -> None:
             self._done = done
@@ -246,7 +270,7 @@ class AdamW(torch.optim.Optimizer):
                 elif update:
                     update.run()
 
-        recovery.change_tensors(commit, Activity.UPDATING)
+        recovery.change_tensors(commit, Activity.UPDATING if is_step else None)
 
     def _gradients(self) -> list[torch.Tensor]:
         return [gradient for _, _, gradient in self._with_gradients()]
@@ -254,12 +278,11 @@ class AdamW(torch.optim.Optimizer):
     def _owns(self, parameter: torch.Tensor) -> bool:
         return self._shards is None or self._shards.owns(parameter)
 
-    def _with_gradients(self) -> Iterator[_Work]:
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if (gradient := parameter.grad) is not None:
-                    _check_tensors(parameter, gradient)
-                    yield group, parameter, gradient
+    def _with_gradients(self, members: list[early.Member] | None = None) -> Iterator[_Work]:
+        for group, parameter in members or ((g, p) for g in self.param_groups for p in g["params"]):
+            if (gradient := parameter.grad) is not None:
+                _check_tensors(parameter, gradient)
+                yield group, parameter, gradient
 
     def _complete_state(
         self, parameter: torch.Tensor, *, amsgrad: bool
@@ -281,6 +304,7 @@ class AdamW(torch.optim.Optimizer):
     @torch_private.disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As PyTorch's, but within the budget."""
+        early.before_zeroing(self, set_to_none)
         pager = paging.pager
         if set_to_none or pager is None:
             super().zero_grad(set_to_none)

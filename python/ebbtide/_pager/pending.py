@@ -40,6 +40,7 @@ class Pending:
         # them through `_scaling` and `_guard_of`: Ctrl-C can leave the entry of a dead one behind.
         self._scaling_of: dict[int, Scaling] = {}
         self._guarded: dict[int, _Guarded] = {}
+        self._refusals: dict[int | None, Callable[[torch.Tensor], None]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._updates or self._scalings)
@@ -125,13 +126,30 @@ class Pending:
         finally:
             self._withhold_address(gradient, True)
 
+    @contextmanager
+    def refusing_aliases(
+        self, weight: torch.Tensor, refuse: Callable[[torch.Tensor], None]
+    ) -> Iterator[None]:
+        """This weight has changed early. What was saved as its `.data` has no version to tell."""
+        if (key := self._key(weight)) is not None:
+            self._refusals[key] = refuse
+        try:
+            yield
+        finally:
+            self._refusals.pop(key, None)
+
     # Making them
 
     def finish_for(self, values: Iterable[object]) -> None:
         """Make the changes that involve any of these tensors, or of the lists among them."""
-        for tensor in tensors_in(values) if self else ():
-            if changes := self._by_storage.get(self._key(local(tensor))):
+        for tensor in tensors_in(values) if self or self._refusals else ():
+            if self._refusals and isinstance(tensor, torch.nn.Parameter) and not self:
+                continue
+            key = self._key(local(tensor))
+            if changes := self._by_storage.get(key):
                 self._finish(changes)
+            elif refuse := self._refusals.get(key):
+                refuse(tensor)
 
     def finish_updates(self) -> None:
         self._finish(self._updates)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,6 +49,7 @@ class Trainer(transformers.Trainer):
         session: The session to attach the model and the optimizer to.
         policy: For that `attach`.
         overlap: For the `ebbtide.AdamW` that it makes.
+        in_backward: For that too. It needs `max_grad_norm=0`, and no gradient norm is logged.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Trainer(transformers.Trainer):
         session: Session | None = None,
         policy: Policy | None = None,
         overlap: bool = False,
+        in_backward: bool = False,
         **kwargs: Any,
     ) -> None:
         _check_private_methods()
@@ -63,13 +66,16 @@ class Trainer(transformers.Trainer):
             raise TypeError(f"session must be an ebbtide.Session, not {type(session).__name__}")
         if policy is not None and session is None:
             raise ValueError("a policy needs a session: pass session= too")
-        self._session, self._policy, self._overlap = session, policy, overlap
+        self._session, self._policy = session, policy
+        self._own_options = {"overlap": overlap, "in_backward": in_backward}
         super().__init__(*args, **kwargs)
-        if overlap and self._options_of_own_optimizer() is None:
-            raise ValueError(
-                "overlap=True is for the AdamW that the Trainer makes from optim='adamw_torch' or "
-                "'adamw_torch_fused'. With an ebbtide.AdamW of your own, pass it there"
-            )
+        for name, is_set in self._own_options.items():
+            if is_set and self._options_of_own_optimizer() is None:
+                raise ValueError(
+                    f"{name}=True is for the AdamW that the Trainer makes from optim='adamw_torch' "
+                    "or 'adamw_torch_fused'. With an ebbtide.AdamW of your own, pass it there"
+                )
+        self._check_in_backward()
         self._attach(self._bare_model)
         self.add_callback(_Steps(self))
 
@@ -101,6 +107,26 @@ class Trainer(transformers.Trainer):
             return
         raise ValueError(f"ebbtide.hf.Trainer does not take {cause}")
 
+    @property
+    def _updates_in_backward(self) -> bool:
+        optimizer = self._bare_optimizer
+        if optimizer is None:
+            return self._own_options["in_backward"]
+        return isinstance(optimizer, AdamW) and optimizer._in_backward
+
+    def _check_in_backward(self) -> None:
+        """The optimizer would refuse these too, but only after a first update."""
+        args = self.args
+        conflicts = {
+            "max_grad_norm=0": (args.max_grad_norm or 0) > 0,
+            "gradient_accumulation_steps=1": args.gradient_accumulation_steps > 1,
+            "fp16=False": args.fp16,
+        }
+        if self._updates_in_backward and (needed := list(filter(conflicts.get, conflicts))):
+            raise ValueError(
+                f"in_backward=True keeps no gradients, so it needs {', '.join(needed)}"
+            )
+
     # The step
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -114,7 +140,7 @@ class Trainer(transformers.Trainer):
         if options is None:
             return super().create_optimizer(*args, **kwargs)
         # Only for now: a hyperparameter search changes the options from trial to trial.
-        self.optimizer_cls_and_kwargs = (AdamW, options | {"overlap": self._overlap})
+        self.optimizer_cls_and_kwargs = (AdamW, options | self._own_options)
         try:
             return super().create_optimizer(*args, **kwargs)
         finally:
@@ -134,8 +160,10 @@ class Trainer(transformers.Trainer):
         parameters: Iterable[torch.Tensor],
         max_norm: float,
         norm_type: float = 2,
-    ) -> torch.Tensor:
+    ) -> torch.Tensor | None:
         """The Trainer also gets the norm that it logs from here, with a `max_norm` of infinity."""
+        if self._updates_in_backward and max_norm == math.inf:
+            return None
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         optimizer = self._bare_optimizer
         if isinstance(optimizer, AdamW) and norm_type == 2:
@@ -213,6 +241,7 @@ class _Steps(transformers.TrainerCallback):
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         """By now the optimizer exists, and DDP has wrapped the model."""
+        self._trainer._check_in_backward()
         self._trainer._attach(self._trainer.model_wrapped, self._trainer._bare_optimizer)
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:

@@ -32,7 +32,7 @@ def cover(experts: Experts) -> None:
 def _wrap_stock_function() -> None:
     # Programs have imported it under names of their own by now. So it stays the same object, and
     # what changes is the function that its no-grad wrapper calls.
-    cell = torch_private.total_norm_cell()
+    cell = torch_private.no_grad_cell(torch.nn.utils.get_total_norm)
     cell.cell_contents = functools.partial(_total_norm, cell.cell_contents)
 
 

@@ -248,3 +248,16 @@ def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "accelerate", None)
     with pytest.raises(ModuleNotFoundError, match=r"needs accelerate: pip install 'ebbtide\[hf\]'"):
         ebbtide.hf  # noqa: B018
+
+
+def test_ours_updates_in_backward_unless_the_arguments_need_gradients(disk_folder):
+    def run(in_backward, **options):
+        return trained(
+            trainer_for(tiny(), disk_folder, own={"in_backward": in_backward}, **options)
+        )
+
+    with pytest.raises(ValueError, match="needs max_grad_norm=0, gradient_accumulation_steps=1"):
+        run(True, gradient_accumulation_steps=2)
+    early, plain = run(True, max_grad_norm=0), run(False, max_grad_norm=0)
+    assert not any("grad_norm" in entry for entry in early.values)
+    assert_same_tensors(early.models[0].state_dict(), plain.models[0].state_dict())
