@@ -2,10 +2,13 @@
 
 import dataclasses
 import inspect
+import pickle
 import re
+import traceback
 from pathlib import Path
 
 import ebbtide
+import pytest
 from ebbtide import hf, moe
 from ebbtide._trace.report import DeviceReport, DeviceRoleReport, Report, RoleReport
 
@@ -57,3 +60,10 @@ def test_the_manual_names_them_all():
     words = set(re.findall(r"\w+", " ".join(page.read_text() for page in MANUAL.rglob("*.md"))))
     names = {line.partition("(")[0].rpartition(".")[2] for line in public_names()}
     assert names - words - {report.__name__ for report in REPORTS} == set()
+
+
+@pytest.mark.parametrize("name", ["Error", "BudgetError", "StorageError"])
+def test_an_error_prints_with_its_public_name(name):
+    error = getattr(ebbtide, name)("why")
+    assert traceback.format_exception_only(error) == [f"ebbtide.{name}: why\n"]
+    assert type(pickle.loads(pickle.dumps(error))) is type(error)

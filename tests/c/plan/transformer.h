@@ -1,4 +1,4 @@
-/* Synthetic traces of a transformer's training step, cut into points and pieces as the runtime
+/* Synthetic traces of a transformer's training step, cut into points and pieces as the scheduler
  * would cut them. */
 #ifndef EBB_TESTS_TRANSFORMER_H
 #define EBB_TESTS_TRANSFORMER_H
