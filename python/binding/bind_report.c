@@ -48,7 +48,7 @@ static PyObject *report(PyObject *Py_UNUSED(module), PyObject *arguments) {
     EBB_PARSE_WITH_CALLER("")
     EBB_WITHOUT_GIL(ebb_sched_report(caller.sched, &got));
     return Py_BuildValue(
-        "{sKsKsKsKsKsKsKsKsKsKsKsKsKsKsdsdsdsNsNsNs(NNNN)}", FIELD(got, budget_bytes),
+        "{sKsKsKsKsKsKsKsKsKsKsKsKsKsKsdsdsdsNsNsNs(NNNN)sdsdsKsN}", FIELD(got, budget_bytes),
         FIELD(got, peak_bytes), FIELD(got, peak_reserved_bytes), FIELD(got, margin_bytes),
         FIELD(got, needed_bytes), FIELD(got, pinned_bytes),
         NUMBER("peak_pinned_bytes", got.pinned_peak_bytes),
@@ -60,7 +60,11 @@ static PyObject *report(PyObject *Py_UNUSED(module), PyObject *arguments) {
         PyBool_FromLong(got.swap_in_memory), "knows_the_disk",
         PyBool_FromLong(got.disk_read_bytes_per_s > 0), "roles",
         role_fields(got.roles[EBB_ROLE_ACTIVATION]), role_fields(got.roles[EBB_ROLE_PARAMETER]),
-        role_fields(got.roles[EBB_ROLE_GRADIENT]), role_fields(got.roles[EBB_ROLE_OPTIMIZER]));
+        role_fields(got.roles[EBB_ROLE_GRADIENT]), role_fields(got.roles[EBB_ROLE_OPTIMIZER]),
+        "last_step_seconds", (double)got.last_step.time_ns / 1e9, "last_step_stall_seconds",
+        (double)got.last_step_stall_ns / 1e9,
+        NUMBER("last_step_written_bytes", got.last_step.written_bytes), "took_the_norm",
+        PyBool_FromLong(got.took_the_norm));
 }
 
 PyMethodDef ebb_py_report_methods[] = {

@@ -7,6 +7,7 @@ class Handle:
 _Caller = tuple[object, int, Callable[[], None] | None] | None  # see binding.h
 _Range = tuple[int | Handle | None, int, int]
 _Disk = tuple[tuple[bytes, ...], int, int, int, int]
+_PlanOptions = tuple[bytes, int, int]  # the tiers, the margin and the strategy
 
 # bind_events.c
 def set_policy(
@@ -57,8 +58,16 @@ def stream_close(stream: int, finish: bool, /) -> None: ...
 def examine_folder(folder: bytes, /) -> tuple[str, str, bool, bool, int, float, float]: ...
 def plan_need(tables: tuple[bytes, ...], /) -> tuple[int, int]: ...
 def plan_forecast(
-    tables: tuple[bytes, ...], tiers: bytes, margin_bytes: int, strategy: int, /
+    tables: tuple[bytes, ...], options: _PlanOptions, /
 ) -> tuple[int, tuple[int, int, int], int, int, int]: ...
+def plan_remedy(
+    tables: tuple[bytes, ...],
+    options: _PlanOptions,
+    may_overlap: bool,
+    may_update_in_backward: bool,
+    spare_bytes: tuple[int, int],
+    /,
+) -> tuple[int, int, int, int]: ...
 
 # bind_moe.c
 _Struct = tuple[Any, ...]

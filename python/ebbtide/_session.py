@@ -26,6 +26,7 @@ from ._hooks.tracker import Tracker
 from ._pager import paging, recovery
 from ._pager.memory import Memory
 from ._pager.policy import PLANNED, Policy, Size, place
+from ._trace.advice import with_advice
 from ._trace.file import write_trace
 from ._trace.picture import write_picture
 from ._trace.report import Report
@@ -181,7 +182,8 @@ class Session:
 
     def report(self) -> Report:
         """Memory, disk traffic and stalls so far; after `close()`, as they were then."""
-        return self._final_report or self._memory.report()
+        memory, optimizers = self._memory, self._tracker.steps.optimizers
+        return self._final_report or with_advice(memory.report(), memory.last_step, optimizers)
 
     def save_trace(self, path: PathName) -> None:
         """Write the last step to a file that Perfetto opens and `ebbtide plan` predicts from."""

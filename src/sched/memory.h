@@ -178,6 +178,8 @@ struct ebb_sched {
     bool norm_unused; /* in the last */
     uint64_t anchor;  /* the latest point that saved ranges are named after */
     uint64_t steps;
+    ebb_wear at_step_end;
+    ebb_wear last_step;
     uint64_t missed_bytes;
     size_t forward_parameter_bytes; /* held in forward passes so far */
     size_t saved_bytes;             /* in this step, and by the same blocks in the last */

@@ -38,6 +38,12 @@ typedef struct ebb_role_counts {
 /* Adds bytes to a tier's count, or takes them out. */
 void ebb_count_bytes(ebb_role_counts *counts, ebb_level level, size_t size_bytes, bool add);
 
+/* A reading of the clock and of all that has been written to disk, or the difference of two. */
+typedef struct ebb_wear {
+    uint64_t time_ns;
+    uint64_t written_bytes;
+} ebb_wear;
+
 typedef struct ebb_report {
     size_t budget_bytes;
     size_t peak_bytes;
@@ -50,6 +56,10 @@ typedef struct ebb_report {
     bool planned;          /* the next step has a plan; else it pages on demand */
     bool swap_in_memory;
     ebb_role_counts roles[EBB_ROLE_COUNT];
+
+    ebb_wear last_step; /* from the end of the step before */
+    uint64_t last_step_stall_ns;
+    bool took_the_norm; /* of the gradients, in that step */
 
     /* Measured; 0 until there is enough to go by. */
     double disk_read_bytes_per_s;

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "os/clock.h"
 #include "sched/internal.h"
 
 void ebb_sched_init(ebb_sched *sched, const ebb_memory *memory, ebb_role_counts *roles) {
@@ -17,6 +18,7 @@ void ebb_sched_open(ebb_sched *sched) {
     sched->is_open = true;
     sched->policy = (ebb_policy){EBB_STATE_PLANNED, EBB_PLANNED, EBB_PLANNED, 0};
     sched->model_thread = pthread_self();
+    sched->at_step_end.time_ns = ebb_os_now_ns();
     (void)ebb_trace_point(sched, EBB_POINT_STEP_START, 0);
 }
 
@@ -103,6 +105,12 @@ void ebb_sched_report(ebb_sched *sched, ebb_report *report) {
     *report = (ebb_report){0};
     sched->memory->report(sched, report);
     report->steps = sched->steps;
+    report->last_step = sched->last_step;
+    for (size_t i = 0; i < sched->previous.samples.count; i++) {
+        report->last_step_stall_ns +=
+            ((const ebb_sample *)sched->previous.samples.items)[i].stall_ns;
+    }
+    report->took_the_norm = !sched->norm_unused;
     report->missed_bytes = sched->missed_bytes;
     report->planned = sched->progress.exists;
     report->state_mode = sched->policy.state_mode;

@@ -1,5 +1,6 @@
 /* The timeline: what the model thread is doing, the points that it reaches, and the end of a step.
  */
+#include "os/clock.h"
 #include "sched/internal.h"
 
 static ebb_sample take_sample(const ebb_sched *sched) {
@@ -118,6 +119,18 @@ static void complete_trace(ebb_sched *sched) {
     sched->memory->end_step(sched);
 }
 
+static void count_step(ebb_sched *sched) {
+    ebb_wear before = sched->at_step_end;
+    ebb_wear now = {.time_ns = ebb_os_now_ns()};
+    for (int role = 0; role < EBB_ROLE_COUNT; role++) {
+        now.written_bytes += sched->roles[role].written_bytes;
+    }
+    sched->last_step =
+        (ebb_wear){now.time_ns - before.time_ns, now.written_bytes - before.written_bytes};
+    sched->at_step_end = now;
+    sched->steps++;
+}
+
 static void turn_step(ebb_sched *sched) {
     complete_trace(sched);
     ebb_tracer_free(&sched->previous);
@@ -128,7 +141,7 @@ static void turn_step(ebb_sched *sched) {
     }
     (void)open_point(sched, EBB_POINT_STEP_START, 0, true);
     ebb_renew_plan(sched);
-    sched->steps++;
+    count_step(sched);
     sched->has_run = false;
     sched->anchor = 0;
     sched->norm_unused = !sched->norm_asked;

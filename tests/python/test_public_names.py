@@ -10,10 +10,10 @@ from pathlib import Path
 import ebbtide
 import pytest
 from ebbtide import hf, moe
-from ebbtide._trace.report import DeviceReport, DeviceRoleReport, Report, RoleReport
+from ebbtide._trace.report import Advice, DeviceReport, DeviceRoleReport, Report, RoleReport
 
 MODULES = (ebbtide, hf, moe, moe.megatron, moe.mindspeed)
-REPORTS = (Report, RoleReport, DeviceReport, DeviceRoleReport)
+REPORTS = (Report, RoleReport, DeviceReport, DeviceRoleReport, Advice)
 LISTED = Path(__file__).parent / "data" / "public-names.txt"
 MANUAL = Path(__file__).parents[2] / "docs"
 

@@ -10,11 +10,9 @@ from typing import NamedTuple
 from .. import _native
 from .._base.errors import BudgetError
 from .._base.sizes import format_size, parse_size
+from .._trace.advice import PLANNED_SHARE_OF_RAM
 from .._trace.file import read_trace
 from .._trace.trace import PHASES, Tier, Trace, packed
-
-# Of more RAM, a GPU's plan gets this much. See ebb_device_ram_bytes().
-_PLANNED_SHARE_OF_RAM = 45 / 64
 
 
 class _Setting(NamedTuple):
@@ -103,7 +101,7 @@ def _predicted(trace: Trace, setting: _Setting) -> _Outcome:
     tiers = [*trace.tiers[:-1], setting.disk]
     tiers[0] = tiers[0]._replace(capacity_bytes=setting.budget_bytes - _reserve_bytes(trace))
     if trace.is_of_device:
-        more_bytes = (setting.ram_budget_bytes - trace.ram_budget_bytes) * _PLANNED_SHARE_OF_RAM
+        more_bytes = (setting.ram_budget_bytes - trace.ram_budget_bytes) * PLANNED_SHARE_OF_RAM
         ram = tiers[1]
         tiers[1] = ram._replace(capacity_bytes=max(ram.capacity_bytes + int(more_bytes), 0))
         tiers[2] = setting.disk._replace(  # what the disk holds crosses the link as well
@@ -111,7 +109,7 @@ def _predicted(trace: Trace, setting: _Setting) -> _Outcome:
             write_bytes_per_s=min(setting.disk.write_bytes_per_s, ram.write_bytes_per_s),
         )
     options = packed("tiers", tiers), trace.margin_bytes, trace.strategy
-    return _Outcome(*_native.plan_forecast(trace.tables, *options))
+    return _Outcome(*_native.plan_forecast(trace.tables, options))
 
 
 def _cells(trace: Trace, heading: str, setting: _Setting, outcome: _Outcome) -> dict[str, str]:

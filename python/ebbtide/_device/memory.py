@@ -22,7 +22,7 @@ from .._cpu.memory import CpuMemory
 from .._pager import paging
 from .._pager.memory import Stored
 from .._pager.policy import OPTIMIZER_MODES, Policy, Size, placement_by_hand
-from .._trace.report import DeviceReport, Report, from_counts
+from .._trace.report import OF_THE_STEPS, DeviceReport, Report, from_counts
 from . import arrival, caching, cuda, pretrained, second_order, sliced
 from .blocks import ACTIVATION, Block, Loan, Scheduler, block_of
 from .contents import Contents, absent
@@ -84,6 +84,7 @@ class DeviceMemory:
                 f"device_memory={device_memory!r} is more than the {format_size(whole_bytes)} "
                 f"that the {self._name} has"
             )
+        self._whole_bytes = whole_bytes
         self._host = CpuMemory()
         self._scheduler: Scheduler | None = Scheduler(
             self._device,
@@ -324,10 +325,11 @@ class DeviceMemory:
             favored_optimizer_mode=OPTIMIZER_MODES[counts["favoured_mode"]],
         )
         host = self._host.report()
-        return dataclasses.replace(host, steps=device.steps, planned=device.planned, device=device)
+        return dataclasses.replace(host, device=device, **{n: counts[n] for n in OF_THE_STEPS})
 
     def last_step(self) -> dict[str, Any]:
         step = self.scheduler.call(_native.report) | self.scheduler.call(_native.last_step)
+        step["whole_device_bytes"] = self._whole_bytes
         return step | {"ram_budget_bytes": self._host.report().budget_bytes}
 
     def close(self) -> None:

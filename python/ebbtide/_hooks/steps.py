@@ -1,5 +1,7 @@
 """Tells the scheduler when any optimizer steps, and so where one training step ends."""
 
+import weakref
+
 import torch
 
 from .._base.compiled import Graphs
@@ -14,16 +16,19 @@ class StepWatcher:
         self._pager, self._memory, self._graphs = pager, pager.memory, graphs
         #: Until there is one, a step ends with its backward.
         self.has_optimizer = False
+        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
     def adopt(self, optimizer: torch.optim.Optimizer) -> None:
         """Page the state that this optimizer has so far."""
         self.has_optimizer = True
+        self.optimizers.add(optimizer)
         states = (state for state in optimizer.state.values() if isinstance(state, dict))
         values = [local(value) for state in states for value in state.values()]
         self._memory.adopt(values, Role.OPTIMIZER)
 
     def before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self.has_optimizer = True
+        self.optimizers.add(optimizer)
         self._memory.begin(Activity.IDLE, True)
         if not _pages_itself(optimizer):
             self._memory.vacate()

@@ -1,10 +1,18 @@
 """What a session did with its budget."""
 
+import functools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from .._base.sizes import format_size
+
+#: The fields of a `Report` that come from the memory in which the model computes.
+OF_THE_STEPS = (
+    *("steps", "planned"),
+    *("last_step_seconds", "last_step_stall_seconds", "last_step_written_bytes"),
+)
+_DAY_SECONDS = 24 * 60 * 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +130,22 @@ class DeviceReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Advice:
+    """The change that would help most, and a step's predicted time without it and with it."""
+
+    change: str
+    seconds_before: float
+    seconds_after: float
+
+    def __str__(self) -> str:
+        return (
+            f"What would help most is {self.change}. It is predicted to shorten the step by "
+            f"{1 - self.seconds_after / self.seconds_before:.0%}, from {self.seconds_before:.3g} s "
+            f"to {self.seconds_after:.3g} s."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """Totals since the session opened. Prints as a table."""
 
@@ -140,6 +164,24 @@ class Report:
     optimizer_state: RoleReport
     #: With `device_memory`. The roles above are then only the tensors on the CPU.
     device: DeviceReport | None = None
+    last_step_seconds: float = 0.0  #: from the end of the step before
+    last_step_stall_seconds: float = 0.0
+    last_step_written_bytes: int = 0  #: to disk
+
+    def _advise(self) -> Advice | None:
+        """`with_advice` replaces this on an instance. A field would be in every `asdict`."""
+        return None
+
+    @functools.cached_property
+    def advice(self) -> Advice | None:
+        """If stalls took over a tenth of the last step. It is worked out when it is first read."""
+        return self._advise()
+
+    @property
+    def written_bytes_per_day(self) -> int:
+        """If every step were like the last."""
+        steps = _DAY_SECONDS / self.last_step_seconds if self.last_step_seconds else 0
+        return round(steps * self.last_step_written_bytes)
 
     @property
     def read_bytes(self) -> int:
@@ -156,11 +198,14 @@ class Report:
     def __str__(self) -> str:
         memory = f"Memory   {_peak_and_budget(self)}"
         if self.device:
-            return _paragraphs([memory, str(self.device)], self._warnings())
+            device = self.device
+            summary = [memory, *device._summary(), *self._last_step()]
+            return _paragraphs(summary, device._table(), device._warnings(), self._warnings())
         summary = [
             memory,
             _disk_line(self.written_bytes, self.read_bytes, self.swap_bytes),
             f"Stalled  {self.stall_seconds:.1f} s in {self.steps} steps",
+            *self._last_step(),
         ]
         columns = [
             ("in RAM", "resident_bytes"),
@@ -171,6 +216,13 @@ class Report:
             ("read", "read_bytes"),
         ]
         return _paragraphs(summary, _table(self, columns), self._warnings())
+
+    def _last_step(self) -> Iterator[str]:
+        if self.last_step_seconds:
+            yield (
+                f"Wear     {format_size(self.last_step_written_bytes)} written in the last step, "
+                f"or {format_size(self.written_bytes_per_day)} a day at that rate"
+            )
 
     def _warnings(self) -> Iterator[str]:
         if self.stray_overshoots:
@@ -185,6 +237,9 @@ class Report:
                 "The last step could not be planned, so tensors move only on demand, which is "
                 "slower."
             )
+        if self.advice:
+            share = min(self.last_step_stall_seconds / self.last_step_seconds, 1)
+            yield f"Stalls took {share:.0%} of the last step. {self.advice}"
 
 
 _ROLES = ("activations", "parameters", "gradients", "optimizer_state")

@@ -3,6 +3,7 @@
 
 #include "fuzz.h"
 #include "plan/plan.h"
+#include "plan/reorder.h"
 
 enum {
     MOST_ITEMS = 16,
@@ -47,6 +48,14 @@ static void plan_and_replay(const ebb_trace *trace, const ebb_plan_options *opti
         fuzz_require(status == EBB_INVALID || status == EBB_OVER_BUDGET || status == EBB_DISK_FULL,
                      "an unexpected refusal");
     }
+}
+
+static void reorder(const ebb_trace *trace, ebb_update_place place) {
+    ebb_reordered changed;
+    ebb_need need;
+    fuzz_require(ebb_reorder_updates(trace, place, &changed) == EBB_OK, "a refused reordering");
+    fuzz_require(ebb_plan_need(&changed.trace, &need) == EBB_OK, "a malformed reordering");
+    ebb_pile_free(&changed.pile);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size_bytes) {
@@ -95,6 +104,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size_bytes) {
         return -1;
     }
     fuzz_require(need.point < trace.point_count, "a need outside the step");
+    reorder(&trace, EBB_BEFORE_FIRST_USE);
+    reorder(&trace, EBB_AFTER_GRADIENT);
     options.tiers[0].capacity_bytes = need.bytes;
     plan_and_replay(&trace, &options);
     return 0;

@@ -6,6 +6,7 @@ from ebbtide._cli import main
 from ebbtide._trace.file import read_trace
 from gpu_cases import trained
 from gpu_training import one_pass, update
+from test_advice import advised
 
 
 @pytest.fixture
@@ -43,3 +44,14 @@ def test_plan_predicts_for_another_device_budget(tmp_path, capsys):
     assert predicted_read_bytes("--device-memory", "1GiB", "--memory", "4GiB") == 0
     assert main(["plan", str(tmp_path / "step.json"), "--device-memory", "1KiB"]) == 1
     assert "the least budget is --device-memory" in capsys.readouterr().err
+
+
+def test_the_advice_names_the_budget_of_the_device_and_the_link_causes_no_wear():
+    with trained() as (session, model, optimizer):
+        for _ in range(2):
+            update(model, optimizer)
+            one_pass(model)
+        report = advised(session, disk_seconds=50, spare_bytes=1 << 40)
+    assert report.advice.change.startswith('Session(device_memory="')
+    assert "0 B written in the last step" in str(report)
+    assert session.report().last_step_seconds > 0
