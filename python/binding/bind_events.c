@@ -1,6 +1,5 @@
-/* The scheduler of either memory: its policy, the events of a step, and tasks. */
+/* The scheduler of either memory: its policy, and the events of a step. */
 #include "binding.h"
-#include "tasks/adamw.h"
 
 static const ebb_range NO_BYTES;
 
@@ -63,30 +62,6 @@ static PyObject *restore(PyObject *Py_UNUSED(module), PyObject *arguments) {
                : NULL;
 }
 
-static PyObject *announce_adamw(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    ebb_adamw_task task = {.options = {.struct_size = sizeof task.options, .round_gradient = 1},
-                           .launch = ebb_py_launch_adamw};
-    ebb_adamw_options *options = &task.options;
-    ebb_range *arrays = task.arrays;
-    ebb_job *job = NULL;
-    EBB_PARSE_WITH_CALLER("K(ddddddKK)iiO&(O&O&O&O&O&O&)", &task.key, &options->lr, &options->beta1,
-                          &options->beta2, &options->eps, &options->weight_decay,
-                          &options->gradient_scale, &options->step, &options->maximize, &task.dtype,
-                          &task.gradient_dtype, ebb_py_size, &task.count, ebb_py_range, &arrays[0],
-                          ebb_py_range, &arrays[1], ebb_py_range, &arrays[2], ebb_py_range,
-                          &arrays[3], ebb_py_range, &arrays[4], ebb_py_range, &arrays[5])
-    task.launcher = caller.allocator;
-    return EBB_CALL(ebb_adamw_announce(caller.sched, &task, &job))
-               ? ebb_py_handle(&caller, EBB_DROP_JOB, job, NO_BYTES)
-               : NULL;
-}
-
-static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    ebb_job *job = NULL;
-    EBB_PARSE_WITH_CALLER("O&", ebb_py_pointer, &job)
-    return EBB_NONE_AFTER(job ? ebb_sched_run(caller.sched, caller.stream, job) : EBB_OK);
-}
-
 static PyObject *discard(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_range range;
     EBB_PARSE_WITH_CALLER("O&", ebb_py_range, &range)
@@ -105,6 +80,6 @@ static PyObject *is_damaged(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 PyMethodDef ebb_py_events_methods[] = {
-    EBB_METHOD(set_policy), EBB_METHOD(begin),      EBB_METHOD(end_step),       EBB_METHOD(hold),
-    EBB_METHOD(save),       EBB_METHOD(restore),    EBB_METHOD(announce_adamw), EBB_METHOD(run),
+    EBB_METHOD(set_policy), EBB_METHOD(begin),      EBB_METHOD(end_step),
+    EBB_METHOD(hold),       EBB_METHOD(save),       EBB_METHOD(restore),
     EBB_METHOD(discard),    EBB_METHOD(is_damaged), {NULL, NULL, 0, NULL}};

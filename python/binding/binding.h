@@ -93,6 +93,6 @@ PyObject *ebb_py_abandon_devices(PyObject *module, PyObject *arguments);
 ebb_device_callbacks ebb_py_callbacks(PyObject *allocator);
 
 /* For an ebb_adamw_task, whose launcher is the allocator. */
-ebb_status ebb_py_launch_adamw(const void *context, const ebb_slice *slice);
+ebb_status ebb_py_launch_adamw(const ebb_slice *batch);
 
 #endif

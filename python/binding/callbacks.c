@@ -140,16 +140,34 @@ static ebb_status reserve(void *context, size_t size_bytes, size_t limit_bytes) 
     return results[0] ? EBB_OK : ebb_out_of_memory("the allocator's cache");
 }
 
-ebb_status ebb_py_launch_adamw(const void *context, const ebb_slice *slice) {
-    const ebb_adamw_task *task = context;
+static PyObject *describe_slice(const ebb_slice *slice) {
+    const ebb_adamw_task *task = slice->context;
     const ebb_adamw_options *options = &task->options;
     void *const *at = slice->at;
-    return call(task->launcher, "update", NULL, "((ddddddKK)iik(kkkkkk))", options->lr,
-                options->beta1, options->beta2, options->eps, options->weight_decay,
-                options->gradient_scale, (unsigned long long)options->step,
-                (unsigned long long)options->maximize, (int)task->dtype, (int)task->gradient_dtype,
-                slice->count, (uintptr_t)at[0], (uintptr_t)at[1], (uintptr_t)at[2],
-                (uintptr_t)at[3], (uintptr_t)at[4], (uintptr_t)at[5]);
+    return Py_BuildValue("((ddddddKK)iik(kkkkkk))", options->lr, options->beta1, options->beta2,
+                         options->eps, options->weight_decay, options->gradient_scale,
+                         (unsigned long long)options->step, (unsigned long long)options->maximize,
+                         (int)task->dtype, (int)task->gradient_dtype, slice->count,
+                         (uintptr_t)at[0], (uintptr_t)at[1], (uintptr_t)at[2], (uintptr_t)at[3],
+                         (uintptr_t)at[4], (uintptr_t)at[5]);
+}
+
+/* A converter for Py_BuildValue(). */
+static PyObject *describe_batch(void *batch) {
+    PyObject *list = PyList_New(0);
+    for (const ebb_slice *slice = batch; list && slice; slice = slice->next) {
+        PyObject *item = describe_slice(slice);
+        if (!item || PyList_Append(list, item) != 0) {
+            Py_CLEAR(list);
+        }
+        Py_XDECREF(item);
+    }
+    return list;
+}
+
+ebb_status ebb_py_launch_adamw(const ebb_slice *batch) {
+    const ebb_adamw_task *task = batch->context;
+    return call(task->launcher, "update", NULL, "(O&)", describe_batch, batch);
 }
 
 static ebb_status sum_squares(void *context, void *owner, ebb_device_stream stream) {

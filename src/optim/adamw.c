@@ -16,21 +16,28 @@
 
 static const ebb_optim_kernels *const variants[EBB_ISA_COUNT] = EBB_VARIANTS(ebb_optim);
 
-/* Runs a statement for each piece, from `begin` up to `end`, on all threads. Flushing denormals is
- * a setting of each thread, and would make the bits depend on which thread took a piece. */
+/* Runs a statement on all threads, if there is enough work. Flushing denormals is a setting of each
+ * thread, and would make the bits depend on which thread took a piece. */
 #define PRAGMA(words) _Pragma(#words)
-#define IN_PIECES(count, length, statement)                          \
-    PRAGMA(omp parallel if ((count) > (length))) {                   \
-        fenv_t previous;                                             \
-        fegetenv(&previous);                                         \
-        fesetenv(FE_DFL_ENV);                                        \
-        PRAGMA(omp for schedule(guided) nowait)                      \
-        for (size_t begin = 0; begin < (count); begin += (length)) { \
-            size_t end = ebb_min(begin + (length), (count));         \
-            statement;                                               \
-        }                                                            \
-        fesetenv(&previous);                                         \
+#define ON_THREADS(is_worth_it, statement)  \
+    PRAGMA(omp parallel if (is_worth_it)) { \
+        fenv_t previous;                    \
+        fegetenv(&previous);                \
+        fesetenv(FE_DFL_ENV);               \
+        statement;                          \
+        fesetenv(&previous);                \
     }
+
+/* Inside that, shares out a statement for each piece, from `begin` up to `end`. */
+#define EACH_PIECE(count, length, statement)                     \
+    PRAGMA(omp for schedule(guided) nowait)                      \
+    for (size_t begin = 0; begin < (count); begin += (length)) { \
+        size_t end = ebb_min(begin + (length), (count));         \
+        statement;                                               \
+    }
+
+#define IN_PIECES(count, length, statement) \
+    ON_THREADS((count) > (length), EACH_PIECE(count, length, statement))
 
 static ebb_status check_below(const char *name, double value, double limit) {
     if (value >= 0 && value < limit) {
@@ -144,17 +151,33 @@ static void update_piece(const ebb_optim_kernels *kernels, const ebb_adamw_optio
     }
 }
 
+static void take_pieces(ebb_isa isa, const ebb_adamw_call *calls, size_t count) {
+    for (const ebb_adamw_call *call = calls; call < calls + count; call++) {
+        EACH_PIECE(call->arrays.count, PIECE_ELEMENTS,
+                   update_piece(variants[isa], call->options, &call->arrays, begin, end))
+    }
+}
+
+ebb_status ebb_adamw_update_all(ebb_isa isa, const ebb_adamw_call *calls, size_t count) {
+    size_t element_count = 0;
+    for (size_t i = 0; i < count; i++) {
+        EBB_TRY(check_options(calls[i].options));
+        EBB_TRY(check_arrays(&calls[i].arrays));
+        element_count += calls[i].arrays.count;
+    }
+    if (element_count > 0) {
+        ON_THREADS(element_count > PIECE_ELEMENTS, take_pieces(isa, calls, count))
+    }
+    return EBB_OK;
+}
+
 ebb_status ebb_adamw_update_on(ebb_isa isa, const ebb_adamw_options *options,
                                const ebb_adamw_arrays *arrays) {
     ebb_adamw_options our_options;
-    ebb_adamw_arrays our_arrays;
+    ebb_adamw_call call = {.options = &our_options};
     EBB_TRY(ebb_options_copy(&our_options, sizeof our_options, options, "ebb_adamw_options"));
-    EBB_TRY(ebb_options_copy(&our_arrays, sizeof our_arrays, arrays, "ebb_adamw_arrays"));
-    EBB_TRY(check_options(&our_options));
-    EBB_TRY(check_arrays(&our_arrays));
-    IN_PIECES(our_arrays.count, PIECE_ELEMENTS,
-              update_piece(variants[isa], &our_options, &our_arrays, begin, end))
-    return EBB_OK;
+    EBB_TRY(ebb_options_copy(&call.arrays, sizeof call.arrays, arrays, "ebb_adamw_arrays"));
+    return ebb_adamw_update_all(isa, &call, 1);
 }
 
 ebb_status ebb_adamw_update(const ebb_adamw_options *options, const ebb_adamw_arrays *arrays) {

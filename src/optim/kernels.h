@@ -47,6 +47,16 @@ ebb_status ebb_adamw_update_on(ebb_isa isa, const ebb_adamw_options *options,
 ebb_status ebb_sum_squares_on(ebb_isa isa, const void *values, ebb_dtype dtype, size_t count,
                               double *sums);
 
+/* The arguments of one ebb_adamw_update(), both of this release's size. */
+typedef struct ebb_adamw_call {
+    const ebb_adamw_options *options;
+    ebb_adamw_arrays arrays;
+} ebb_adamw_call;
+
+/* Makes all the calls or none. They share no array that is written, so no thread waits for another
+ * between two of them. */
+ebb_status ebb_adamw_update_all(ebb_isa isa, const ebb_adamw_call *calls, size_t count);
+
 /* Multiplies values in place, to the bits that an update with `round_gradient` works with. */
 ebb_status ebb_scale_on(ebb_isa isa, void *values, ebb_dtype dtype, size_t count, double factor);
 

@@ -33,6 +33,9 @@ struct ebb_job {
     for (size_t index = 0; (index) < EBB_MOST_OPERANDS; (index)++) \
         if ((job)->places[index].storage)
 
+#define EBB_EACH_SLICE(slice, batch) \
+    for (ebb_slice * (slice) = (batch); (slice); (slice) = (slice)->next)
+
 /* A memory's struct begins with its scheduler. Members marked "optional" may be NULL. */
 typedef struct ebb_memory {
     ebb_level level;       /* where it computes */
@@ -117,11 +120,13 @@ typedef struct ebb_memory {
 
     /* Tasks. */
 
-    /* Optional: may shorten the slice, and mark operands that it reaches in host memory. */
+    /* Slices join a batch while their widest operands stay within this. */
+    size_t (*batch_bytes)(const ebb_sched *sched);
+    /* Optional: may shorten the slice, and mark operands that it reaches in host memory. A slice
+     * with such an operand ends its batch. */
     void (*begin_slice)(ebb_sched *sched, const ebb_job *job, ebb_slice *slice);
     /* If the other operands are `held`, locates them and runs a kernel. True if that succeeded. */
-    bool (*finish_slice)(ebb_sched *sched, const ebb_job *job, ebb_slice *slice, bool held,
-                         ebb_error *error);
+    bool (*finish_batch)(ebb_sched *sched, ebb_slice *batch, bool held, ebb_error *error);
 } ebb_memory;
 
 /* A plan, and where the step is in it. All zeros is none. */
@@ -313,6 +318,9 @@ ebb_piece *ebb_sched_planned_piece(const ebb_sched *sched, size_t index);
 
 /* One operand's part in a slice, with the block as its storage. */
 ebb_range ebb_slice_range(const ebb_job *job, const ebb_slice *slice, size_t operand);
+
+/* The address of that part, if the operand's storage is an address or NULL. NULL for no operand. */
+void *ebb_slice_address(const ebb_slice *slice, size_t operand);
 
 /* Takes a part of an operand, and the bytes that may still be asked for. Returns what is left. */
 typedef size_t ebb_look(ebb_sched *sched, ebb_range range, size_t window_bytes);

@@ -87,27 +87,34 @@ ebb_status ebb_sched_restore(ebb_sched *sched, void *stream, ebb_saved *saved, e
 /* ---- Tasks ---- */
 
 enum {
-    EBB_MOST_OPERANDS = 8
+    EBB_MOST_OPERANDS = 8,
+    EBB_MOST_SLICES = 128 /* in a batch */
 };
 
-/* One array of a task. Its groups lie in a row, from `offset_bytes` on. */
+/* One array of a task. Its groups lie in a row, from `offset_bytes` on. All zeros is none. */
 typedef struct ebb_operand {
-    const void *storage; /* as in ebb_range; NULL for an array that this task lacks */
+    /* As in ebb_range. On a device it may be NULL for memory that is no block, and that stays in
+     * place while the job lives: `offset_bytes` is then the address. */
+    const void *storage;
     size_t offset_bytes;
     size_t group_bytes;
     bool write;
 } ebb_operand;
 
-/* `count` groups of a task, from `first` on, and where each operand has them. */
+/* `count` groups of a task, from `first` on, and where each operand has them. A batch is a list of
+ * slices, of tasks with the same kernels, that are held together and go to a kernel in one call. */
 typedef struct ebb_slice {
+    ebb_job *job;
+    const void *context; /* its task's */
     size_t first;
     size_t count;
     void *at[EBB_MOST_OPERANDS];
     bool in_host_memory[EBB_MOST_OPERANDS]; /* though the task belongs to a device */
+    struct ebb_slice *next;
 } ebb_slice;
 
-/* A kernel that fails sets the message, and leaves the operands as they were. */
-typedef ebb_status ebb_kernel(const void *context, const ebb_slice *slice);
+/* A kernel that fails sets the message, and leaves the operands of all slices as they were. */
+typedef ebb_status ebb_kernel(const ebb_slice *batch);
 
 /* Work on arrays that need not all be in memory at once, such as one parameter's update. It is cut
  * into slices between groups, so a task of one group is never cut. */
@@ -115,8 +122,9 @@ typedef struct ebb_task {
     uint64_t key; /* the same in every step */
     size_t group_count;
     ebb_operand operands[EBB_MOST_OPERANDS];
-    ebb_kernel *apply;  /* on the host */
-    ebb_kernel *launch; /* on a device's current stream, with the device's addresses */
+    ebb_kernel *apply;    /* on the host */
+    ebb_kernel *launch;   /* on a device's current stream, with the device's addresses */
+    size_t scratch_bytes; /* what `launch` allocates for each group: 0 or a power of two */
     const void *context;
     size_t context_bytes;
 } ebb_task;
@@ -125,8 +133,13 @@ typedef struct ebb_task {
  * its own copy of the context. */
 ebb_status ebb_sched_announce(ebb_sched *sched, const ebb_task *task, ebb_job **job);
 
-/* Each slice is a point. After a failure, another call goes on where this one stopped. */
-ebb_status ebb_sched_run(ebb_sched *sched, void *stream, ebb_job *job);
+/* Runs jobs of which none writes what another uses. Each batch is a point. After a failure, another
+ * call goes on where this one stopped. */
+ebb_status ebb_sched_run_all(ebb_sched *sched, void *stream, ebb_job *const *jobs, size_t count);
+
+static inline ebb_status ebb_sched_run(ebb_sched *sched, void *stream, ebb_job *job) {
+    return ebb_sched_run_all(sched, stream, &job, 1);
+}
 
 /* ---- Notices ----
  * They cannot fail and never wait, so a finalizer may give one on any thread, even inside a

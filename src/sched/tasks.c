@@ -1,4 +1,4 @@
-/* Streams tasks through memory. Each slice is a point of the step like any other, so the plan
+/* Streams tasks through memory. Each batch is a point of the step like any other, so the plan
  * overlaps fetching, computing and copying, and hides them behind whatever else the step does. */
 #include <stdlib.h>
 #include <string.h>
@@ -13,15 +13,27 @@ ebb_range ebb_slice_range(const ebb_job *job, const ebb_slice *slice, size_t ope
                        slice->count * group_bytes};
 }
 
+void *ebb_slice_address(const ebb_slice *slice, size_t operand) {
+    const ebb_operand *array = &slice->job->task.operands[operand];
+    return (void *)((uintptr_t)array->storage + array->offset_bytes +
+                    slice->first * array->group_bytes);
+}
+
+/* Scratch counts half, since it is needed for one batch at a time and never in transit. */
+static size_t widest_bytes(const ebb_job *job) {
+    size_t most_bytes = ebb_max(job->task.scratch_bytes / 2, 1);
+    for (size_t i = 0; i < EBB_MOST_OPERANDS; i++) {
+        most_bytes = ebb_max(most_bytes, job->task.operands[i].group_bytes);
+    }
+    return most_bytes;
+}
+
 /* Up to the next multiple of the usual length, since the memory may have cut the last one short. */
 static ebb_slice slice_from(const ebb_sched *sched, const ebb_job *job, size_t first) {
-    size_t widest_bytes = 1;
-    for (size_t i = 0; i < EBB_MOST_OPERANDS; i++) {
-        widest_bytes = ebb_max(widest_bytes, job->task.operands[i].group_bytes);
-    }
-    size_t length = ebb_max(sched->slice_bytes / widest_bytes, 1);
+    size_t length = ebb_max(sched->slice_bytes / widest_bytes(job), 1);
     size_t count = ebb_min(length - first % length, job->task.group_count - first);
-    return (ebb_slice){.first = first, .count = count};
+    return (ebb_slice){
+        .job = (ebb_job *)job, .context = job->task.context, .first = first, .count = count};
 }
 
 void ebb_sched_look_past_slice(ebb_sched *sched, const ebb_job *job, const ebb_slice *slice,
@@ -40,39 +52,84 @@ void ebb_sched_look_past_slice(ebb_sched *sched, const ebb_job *job, const ebb_s
     }
 }
 
-static ebb_status run_slice(ebb_sched *sched, ebb_job *job) {
-    ebb_hold *hold = NULL;
-    EBB_TRY(ebb_hold_create(sched, EBB_MOST_OPERANDS, &hold));
-    ebb_sched_place_state(sched);
-    ebb_slice slice = slice_from(sched, job, job->done_count);
-    uint64_t point = ebb_reach_point(sched, EBB_POINT_SLICE, ebb_hash(job->task.key, slice.first));
-    EBB_TELL_MEMORY(begin_slice, sched, job, &slice);
+/* Pins what the slice uses. False if it must end its batch. */
+static bool hold_slice(ebb_sched *sched, ebb_hold *hold, ebb_slice *slice) {
+    const ebb_job *job = slice->job;
+    bool may_go_on = true;
+    EBB_TELL_MEMORY(begin_slice, sched, job, slice);
     EBB_EACH_OPERAND (i, job) {
-        if (!slice.in_host_memory[i]) {
-            ebb_hold_add(sched, hold, ebb_span_in_block(ebb_slice_range(job, &slice, i)),
+        may_go_on &= !slice->in_host_memory[i];
+        if (!slice->in_host_memory[i]) {
+            ebb_hold_add(sched, hold, ebb_span_in_block(ebb_slice_range(job, slice, i)),
                          job->task.operands[i].write);
         }
     }
+    return may_go_on && !ebb_must_stop(sched);
+}
+
+/* From the first job, which is not done. Where a batch ends depends on sizes alone, so that the
+ * points repeat from step to step. Returns its last slice. */
+static ebb_slice *hold_batch(ebb_sched *sched, ebb_job *const *jobs, size_t count, ebb_hold *hold,
+                             ebb_slice *batch) {
+    const ebb_task *task = &jobs[0]->task;
+    size_t left_bytes = sched->memory->batch_bytes(sched);
+    ebb_slice *last = NULL;
+    for (size_t j = 0; j < count; j++) {
+        const ebb_job *job = jobs[j];
+        bool is_alike = job->task.apply == task->apply && job->task.launch == task->launch;
+        for (size_t first = job->done_count; first < job->task.group_count; first += last->count) {
+            ebb_slice slice = slice_from(sched, job, first);
+            size_t size_bytes = slice.count * widest_bytes(job);
+            if (last &&
+                (!is_alike || size_bytes > left_bytes || last + 1 == batch + EBB_MOST_SLICES)) {
+                return last;
+            }
+            left_bytes = ebb_excess(left_bytes, size_bytes);
+            last = last ? (last->next = last + 1) : batch;
+            *last = slice;
+            if (!hold_slice(sched, hold, last)) {
+                return last;
+            }
+        }
+    }
+    return last;
+}
+
+static ebb_status run_batch(ebb_sched *sched, ebb_job *const *jobs, size_t count) {
+    ebb_hold *hold = NULL;
+    size_t most_slices = sched->memory->batch_bytes(sched) > 0 ? EBB_MOST_SLICES : 1;
+    EBB_TRY(ebb_hold_create(sched, most_slices * EBB_MOST_OPERANDS, &hold));
+    ebb_sched_place_state(sched);
+    uint64_t key = ebb_hash(jobs[0]->task.key, jobs[0]->done_count);
+    uint64_t point = ebb_reach_point(sched, EBB_POINT_SLICE, key);
+    ebb_slice batch[EBB_MOST_SLICES];
+    const ebb_slice *last = hold_batch(sched, jobs, count, hold, batch);
     if (ebb_hold_request(sched, hold, point) && hold->count > 0) {
-        ebb_look_past_job(sched, job, &slice);
+        ebb_look_past_job(sched, last->job, last);
     }
     ebb_error error = {0};
     ebb_error_keep(&error, ebb_hold_await(sched, hold));
     bool held = error.status == EBB_OK && !ebb_must_stop(sched);
-    if (sched->memory->finish_slice(sched, job, &slice, held, &error)) {
-        job->done_count += slice.count;
+    if (sched->memory->finish_batch(sched, batch, held, &error)) {
+        EBB_EACH_SLICE (slice, batch) {
+            slice->job->done_count += slice->count;
+        }
     }
     ebb_sched_end_hold(sched, hold);
     return ebb_error_raise(&error);
 }
 
-ebb_status ebb_sched_run(ebb_sched *sched, void *stream, ebb_job *job) {
+ebb_status ebb_sched_run_all(ebb_sched *sched, void *stream, ebb_job *const *jobs, size_t count) {
     ebb_status status = EBB_OK;
     (void)ebb_sched_enter(sched, stream);
-    while (status == EBB_OK && job->done_count < job->task.group_count && !ebb_must_stop(sched)) {
-        /* A signal handler may finish this very job, so none runs while a slice is in hand. */
+    for (size_t j = 0; j < count && status == EBB_OK && !ebb_must_stop(sched);) {
+        if (jobs[j]->done_count == jobs[j]->task.group_count) {
+            j++;
+            continue;
+        }
+        /* A signal handler may finish these very jobs, so none runs while a batch is in hand. */
         ebb_watch watch = ebb_watch_exchange((ebb_watch){0});
-        status = run_slice(sched, job);
+        status = run_batch(sched, jobs + j, count - j);
         (void)ebb_watch_exchange(watch);
         status = status == EBB_OK ? ebb_sched_heed_interrupt(sched) : status;
     }

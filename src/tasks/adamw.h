@@ -24,11 +24,12 @@ typedef struct ebb_adamw_task {
     ebb_dtype dtype;
     ebb_dtype gradient_dtype;
     size_t count;
-    ebb_range arrays[EBB_ARRAY_COUNT]; /* their sizes follow from `count` */
+    ebb_range arrays[EBB_ARRAY_COUNT]; /* as in ebb_operand; their sizes follow from `count` */
     /* The same arithmetic for a device, and whatever that needs. Master weights follow their
      * parameter: see ebbtide/adamw.h. */
     ebb_kernel *launch;
     void *launcher;
+    size_t scratch_bytes; /* for each element */
 } ebb_adamw_task;
 
 ebb_status ebb_adamw_announce(ebb_sched *sched, const ebb_adamw_task *task, ebb_job **job);

@@ -72,6 +72,8 @@ tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 # Operators
 
 fused_adamw = torch._fused_adamw_
+copy_each, norm_of_each = torch._foreach_copy_, _C._VariableFunctions._foreach_norm
+product_of_each, multiply_each = torch._foreach_mul, torch._foreach_mul_
 UNSAFE_VIEW = "_unsafe_view"
 #: These treat the n-th tensors of their lists apart from the others.
 LIST_PREFIXES = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")

@@ -9,6 +9,7 @@ from .. import _native
 from .._base.tensors import (
     DTYPE_CODES,
     RAM,
+    ByteRange,
     byte_range,
     dense_strides,
     has_strides,
@@ -17,33 +18,33 @@ from .._base.tensors import (
     storage_address,
 )
 from .._pager import paging
-from .._pager.memory import STATE_ARRAYS, UpdateOptions
+from .._pager.memory import Arrays, StateArray, Task, UpdateOptions
 
-_NO_ARRAY = (0, 0, 0)
+#: EBB_ARRAY_COUNT, less the parameter and the gradient
+_NO_STATE = [None] * 4
 
 
 class HostUpdate:
-    """`arrays[0]` is the parameter, or a dense copy of it that goes back into `strided`."""
+    """See `Update`."""
 
-    def __init__(
-        self, handle: object, arrays: Sequence[torch.Tensor | None], strided: torch.Tensor | None
-    ) -> None:
-        self._work: tuple[Any, ...] | None = (
-            handle,
-            strided,
-            None if strided is None else arrays[0],
-        )
-        self.storages = [a.untyped_storage() for a in (*arrays, strided) if a is not None]
-        self.storage_keys = list({storage.data_ptr() for storage in self.storages})
+    storages: Sequence[torch.UntypedStorage] = ()
+    storage_keys: Sequence[int] = ()
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        handles = _native.announce_adamw(RAM, [task.arguments for task in tasks])
+        self._work: tuple[tuple[_native.Handle, ...], Sequence[Task]] = handles, tasks
+        if paging.pager:
+            held = dict(pair for task in tasks for pair in task.holders)
+            self.storage_keys, self.storages = list(held), list(held.values())
 
     def run(self) -> None:
-        if self._work is None:
+        handles, tasks = self._work
+        if not handles:
             return
-        handle, strided, flat = self._work
-        _native.run(RAM, handle)
-        if strided is not None:
-            strided.copy_(flat)
-        self._work = None
+        _native.run(RAM, handles)
+        for strided, dense in filter(None, [task.copy_back for task in tasks]):
+            strided.copy_(dense)
+        self._work = (), ()
         self.storages = []
 
 
@@ -61,7 +62,7 @@ class HostScaling:
             flat.numel(),
             byte_range(flat),
         )
-        self._handle: _native.Handle | None = None
+        self._handles: tuple[_native.Handle, ...] = ()
         self.storages = [gradient.untyped_storage()]
         self.storage_keys = [storage_address(gradient)]
 
@@ -70,15 +71,14 @@ class HostScaling:
             return
         if not self.has_begun:  # no sooner, or the gradient would be fetched ahead
             options = UpdateOptions(0, 0, 0, 0, 0, self.factor, 1, False)
-            arrays = [_NO_ARRAY, self._range, *[_NO_ARRAY] * len(STATE_ARRAYS)]
-            handle = _native.announce_adamw(
-                RAM, 0, options, self._code, self._code, self._count, arrays
-            )
-            self._handle, self.has_begun = self._handle or handle, True
-        _native.run(RAM, self._handle)
+            arrays = [None, self._range, *_NO_STATE]
+            task = (0, options, self._code, self._code, self._count, 0, arrays)
+            handles = _native.announce_adamw(RAM, [task])
+            self._handles, self.has_begun = self._handles or handles, True
+        _native.run(RAM, self._handles)
         if self._copy_back:
             self._copy_back[0].copy_(self._copy_back[1])
-        self.storages, self._handle = [], None
+        self.storages, self._handles = [], ()
 
 
 class HostUpdater:
@@ -94,34 +94,47 @@ class HostUpdater:
             squares += _native.sum_squares(byte_range(dense), DTYPE_CODES[dense.dtype])
         return squares
 
+    def is_usual_state(self, array: Any, parameter: torch.Tensor) -> bool:
+        return type(array) is torch.Tensor and array.is_cpu and array.data_ptr() % 4 == 0
+
     def state_array(
-        self, name: str, parameter: torch.Tensor, given: torch.Tensor | None
+        self, kind: StateArray, parameter: torch.Tensor, given: torch.Tensor | None
     ) -> torch.Tensor:
         if given is None:
-            return paging.blank(parameter.shape, torch.float32, strides=dense_strides(parameter))
-        return _laid_out(given, torch.float32, dense_strides(parameter))
+            return paging.blank(parameter.shape, kind.dtype, strides=dense_strides(parameter))
+        return _laid_out(given, kind.dtype, dense_strides(parameter))
 
     def scaling(self, gradient: torch.Tensor, factor: float) -> HostScaling:
         return HostScaling(gradient, factor)
 
-    def prepare(self, key: int, options: UpdateOptions, tensors: Sequence[Any]) -> HostUpdate:
-        parameter, gradient, *state = tensors
+    def joint_scaling(self, gradients: Sequence[torch.Tensor], factor: float) -> None:
+        return None
+
+    def task(self, key: int, options: UpdateOptions, arrays: Arrays) -> Task:
+        parameter, gradient, copy_back = arrays[0], arrays[1], None
         # The kernel takes flat arrays, so all must be laid out alike.
-        flat = parameter if is_dense(parameter) else parameter.contiguous()
-        gradient = _laid_out(gradient, gradient.dtype, flat.stride())
-        if paging.pager:
+        if not (parameter.is_contiguous() and gradient.is_contiguous()) or gradient.data_ptr() % 4:
+            dense = parameter if is_dense(parameter) else parameter.contiguous()
+            copy_back = None if dense is parameter else (parameter.data, dense)
+            gradient = _laid_out(gradient, gradient.dtype, dense.stride())
+            arrays = [dense, gradient, *arrays[2:]]
+        holders = arrays
+        if paging.pager:  # where the tensors may get other memory before the update has run
             paging.pager.backward.declare(gradient, key)
-        arrays = [flat, gradient, *state]
-        handle = _native.announce_adamw(
-            RAM,
-            key,
-            options,
-            DTYPE_CODES[parameter.dtype],
-            DTYPE_CODES[gradient.dtype],
-            parameter.numel(),
-            [_NO_ARRAY if array is None else byte_range(array) for array in arrays],
-        )
-        return HostUpdate(handle, arrays, None if flat is parameter else parameter.data)
+            storages = [a.untyped_storage() for a in (*arrays, *(copy_back or ())) if a is not None]
+            holders = [(storage.data_ptr(), storage) for storage in storages]
+        ranges = [None if array is None else _start(array) for array in arrays]
+        types = DTYPE_CODES[parameter.dtype], DTYPE_CODES[gradient.dtype]
+        return Task(self, (key, options, *types, parameter.numel(), 0, ranges), holders, copy_back)
+
+    def announce(self, tasks: Sequence[Task]) -> HostUpdate:
+        return HostUpdate(tasks)
+
+
+def _start(array: Any) -> ByteRange:
+    """As `byte_range`, with no size, in half the time."""
+    offset_bytes = array.storage_offset() * array.itemsize
+    return array.data_ptr() - offset_bytes, offset_bytes, 0
 
 
 def _laid_out(tensor: torch.Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> torch.Tensor:

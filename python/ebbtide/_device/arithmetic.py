@@ -1,46 +1,113 @@
-"""AdamW and the gradient norm on a device, by PyTorch's kernels, on flat tensors."""
+"""AdamW and the gradient norm on a device, by PyTorch's kernels for lists of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._base import torch_private
-from .._pager.memory import UpdateOptions
+from .._base.torch_private import copy_each
+from .._pager.memory import Arrays, UpdateOptions
+
+#: About what an update allocates for each element.
+SCRATCH_BYTES = 8
+# A kernel on fewer elements takes less time than its launch.
+_FEW = 1 << 18
+_ALIGNMENT = 32
 
 
-def norm(values: torch.Tensor) -> torch.Tensor:
-    result: torch.Tensor = torch.linalg.vector_norm(values, dtype=torch.float32)
-    return result
+def sorted_for_kernels(tensors: dict[int, Tensor]) -> Iterable[dict[int, Tensor]]:
+    """By device and type, without those that are empty."""
+    alike: dict[tuple[int, torch.dtype], dict[int, Tensor]] = {}
+    for key, tensor in tensors.items():
+        if tensor.numel():
+            alike.setdefault((tensor.get_device(), tensor.dtype), {})[key] = tensor
+    return alike.values()
 
 
-def update(options: UpdateOptions, arrays: Sequence[Any]) -> None:
-    """Of the arrays of ebb_update_array, or None. No element depends on where they were cut.
+def norms(arrays: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Of contiguous arrays of one type and device, none empty. Each is summed on its own, so its
+    norm does not depend on the others."""
+    found: Sequence[Tensor] = torch_private.norm_of_each(arrays, 2, dtype=torch.float32)
+    return found
+
+
+def update(slices: Iterable[tuple[Sequence[Any], Arrays]]) -> None:
+    """Of `UpdateOptions` and flat arrays on one device. No element depends on where they were cut,
+    or on which came together.
 
     All is allocated before anything changes for good, so that it can be tried again.
     """
-    parameter, gradient, exp_avg, exp_avg_sq, max_exp_avg_sq, master = arrays
-    if master is not None:
-        # The master weights follow what has been written into the parameter.
-        follows = master.to(parameter.dtype).view(torch.int16) == parameter.view(torch.int16)
-        torch.where(follows, master, parameter.float(), out=master)
-        del follows
+    alike: dict[tuple[Any, ...], list[Arrays]] = {}
+    for options, arrays in slices:
+        kind = options, arrays[0].dtype, arrays[1].dtype, arrays[4] is None
+        alike.setdefault(kind, []).append(arrays)
+    for finish in [_begin(UpdateOptions(*kind[0]), members) for kind, members in alike.items()]:
+        finish()
+
+
+def _begin(options: UpdateOptions, members: Sequence[Arrays]) -> Callable[[], None]:
+    parameters, gradients, exp_avgs, exp_avg_sqs, largest, masters = zip(*members, strict=True)
+    has_masters, amsgrad = masters[0] is not None, largest[0] is not None
+    if has_masters:
+        _follow(parameters, masters)
     if options.gradient_scale != 1:
-        gradient = gradient * options.gradient_scale
-    torch_private.fused_adamw(
-        [parameter if master is None else master],
-        [gradient.float()],
-        [exp_avg],
-        [exp_avg_sq],
-        [] if max_exp_avg_sq is None else [max_exp_avg_sq],
-        [exp_avg.new_full((), options.step)],
-        lr=options.lr,
-        beta1=options.beta1,
-        beta2=options.beta2,
-        weight_decay=options.weight_decay,
-        eps=options.eps,
-        amsgrad=max_exp_avg_sq is not None,
-        maximize=bool(options.maximize),
-    )
-    if master is not None:
-        parameter.copy_(master)
+        gradients = torch_private.product_of_each(gradients, options.gradient_scale)
+    if gradients[0].dtype is not torch.float32:
+        gradients = _copies(gradients, torch.float32)
+    step = gradients[0].new_full((), options.step)
+
+    def finish() -> None:
+        torch_private.fused_adamw(
+            masters if has_masters else parameters,
+            gradients,
+            exp_avgs,
+            exp_avg_sqs,
+            largest if amsgrad else [],
+            [step] * len(parameters),
+            lr=options.lr,
+            beta1=options.beta1,
+            beta2=options.beta2,
+            weight_decay=options.weight_decay,
+            eps=options.eps,
+            amsgrad=amsgrad,
+            maximize=bool(options.maximize),
+        )
+        if has_masters:
+            copy_each(parameters, masters)
+
+    return finish
+
+
+def _copies(arrays: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """In one allocation, each aligned so that the kernels can load vectors."""
+    counts = [array.numel() for array in arrays]
+    lengths = [count + -count % _ALIGNMENT for count in counts]
+    copies: tuple[Tensor, ...] = arrays[0].new_empty(sum(lengths), dtype=dtype).split(lengths)
+    if lengths != counts:
+        copies = tuple(copy[:count] for copy, count in zip(copies, counts, strict=True))
+    copy_each(copies, list(arrays))
+    return copies
+
+
+def _follow(parameters: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
+    """Have the master weights follow what has been written into the parameters. No kernel chooses
+    within lists, so the short arrays are joined for it."""
+    long: list[tuple[Tensor, Tensor]] = []
+    short: list[tuple[Tensor, Tensor]] = []
+    for pair in zip(parameters, masters, strict=True):
+        (short if pair[0].numel() < _FEW else long).append(pair)
+    if len(short) < 2:
+        _follow_each(parameters, masters)
+        return
+    joined = torch.cat([pair[0] for pair in short]), torch.cat([pair[1] for pair in short])
+    _follow_each(*zip(joined, *long, strict=True))
+    copy_each([pair[1] for pair in short], joined[1].split([pair[0].numel() for pair in short]))
+
+
+def _follow_each(parameters: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
+    rounded, widened = _copies(masters, parameters[0].dtype), _copies(parameters, torch.float32)
+    for parameter, master, narrow, wide in zip(parameters, masters, rounded, widened, strict=True):
+        is_same = narrow.view(torch.int16) == parameter.view(torch.int16)
+        torch.where(is_same, master, wide, out=master)

@@ -1,7 +1,6 @@
 """Device memory, as the scheduler asks for it and gives it back."""
 
 import weakref
-from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, cast
 
@@ -9,7 +8,7 @@ import torch
 
 from .. import _native
 from .._base import torch_private
-from .._base.tensors import DTYPE_CODES, Layout
+from .._base.tensors import Layout
 from .._base.torch_private import (
     forbid_address,
     has_storage,
@@ -18,10 +17,9 @@ from .._base.torch_private import (
     storage_id,
 )
 from .._pager import guard, paging
-from .._pager.memory import UpdateOptions
-from . import arithmetic, caching, cuda
+from . import caching, cuda
+from .kernels import Kernels
 
-_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 _ABSENT = (
     "Ebbtide has moved this tensor off the device, and this access goes around PyTorch's Python "
     "interface. Take the tensor anew from its model inside `with session.fetch(...)`, or use "
@@ -132,11 +130,11 @@ def absent(layout: Layout, device: torch.device) -> tuple[torch.Tensor, Contents
     return tensor, contents
 
 
-class Callbacks:
+class Callbacks(Kernels):
     """ebb_device_callbacks, on PyTorch's allocator and kernels."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        super().__init__(device)
         #: What is on its way, and slices of optimizer state.
         self._obtained: dict[int, torch.UntypedStorage] = {}
 
@@ -160,28 +158,3 @@ class Callbacks:
 
     def reserve(self, size_bytes: int, limit_bytes: int) -> tuple[bool]:
         return (caching.reserve(size_bytes, limit_bytes, self._device),)
-
-    def update(
-        self,
-        options: tuple[Any, ...],
-        dtype: int,
-        gradient_dtype: int,
-        count: int,
-        addresses: Sequence[int],
-    ) -> None:
-        dtypes = (_DTYPES[dtype], _DTYPES[gradient_dtype], *[torch.float32] * 4)
-        arrays = [
-            self._array(address, count, dtype) if address else None
-            for address, dtype in zip(addresses, dtypes, strict=True)
-        ]
-        arithmetic.update(UpdateOptions(*options), arrays)
-
-    def sum_squares(self, owner: Contents) -> None:
-        if owner.dtype in DTYPE_CODES:
-            count = owner.size_bytes // owner.dtype.itemsize
-            owner.norm = arithmetic.norm(self._array(owner.address, count, owner.dtype))
-
-    def _array(self, address: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-        """On a storage of its own, which no gate knows: a callback must not enter the scheduler."""
-        storage = storage_at(address, self._device, count * dtype.itemsize)
-        return Layout(dtype, (count,), (1,)).on(storage)

@@ -19,27 +19,31 @@ from .._base.tensors import (
 )
 from .._base.torch_private import storage_at
 from .._pager import paging
-from .._pager.memory import Update, UpdateOptions
-from . import arithmetic
+from .._pager.memory import Arrays, StateArray, Task, Update, UpdateOptions
+from . import arithmetic, norm
 from .blocks import ACTIVATION, Block, Scheduler, block_of
 from .contents import Contents, absent
-from .gate import gate
+from .gate import PagedTensor, gate
 from .interrupts import Uninterrupted
 from .memory import DeviceMemory
 
 # With no session, this bounds what an update allocates.
-_SLICE_COUNT = 1 << 24
+_BATCH_BYTES = 256 << 20
 _FIRST_STATE_ARRAY = 2
+
+#: A block, or memory that is none.
+_Holder = Block | torch.UntypedStorage
 
 
 class _Update:
-    """See `Update`. It works on a dense copy of a parameter that is not dense."""
+    """See `Update`."""
 
-    storage_keys: Sequence[Any]
+    # As a session names every tensor that is not its own.
+    storage_keys: Sequence[Any] = (None,)
     storages: Sequence[torch.UntypedStorage] = ()
 
-    def __init__(self, parameter: torch.Tensor, dense: torch.Tensor) -> None:
-        self._copy_back = None if dense is parameter else (parameter.data, dense)
+    def __init__(self, tasks: Sequence[Task] = ()) -> None:
+        self._copies_back = [task.copy_back for task in tasks if task.copy_back]
         self._may_run = True
 
     def run(self) -> None:
@@ -48,86 +52,91 @@ class _Update:
         self._may_run = False  # a gate may ask for this very update meanwhile
         try:
             self._go_on()
-            if self._copy_back:
-                self._copy_back[0].copy_(self._copy_back[1])
+            for strided, dense in self._copies_back:
+                strided.copy_(dense)
         except BaseException:
             self._may_run = True
             raise
-        self._copy_back = None
+        self._copies_back = []
 
     def _go_on(self) -> None:
         raise NotImplementedError
 
 
 class _DirectUpdate(_Update):
-    # As a session names every tensor that is not its own.
-    storage_keys: Sequence[Any] = (None,)
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        super().__init__(tasks)
+        self._batches: list[list[tuple[UpdateOptions, Arrays]]] = []
+        length, left = _BATCH_BYTES // arithmetic.SCRATCH_BYTES, 0
+        for task in tasks:
+            for part in _cut([None if a is None else _flat(a) for a in task.holders], length):
+                if part[0].numel() > left:
+                    self._batches.append([])
+                    left = length
+                self._batches[-1].append((task.arguments, part))
+                left -= part[0].numel()
 
-    def __init__(
-        self, parameter: torch.Tensor, options: UpdateOptions, arrays: Sequence[Any]
-    ) -> None:
-        super().__init__(parameter, arrays[0])
-        self._options = options
-        self._arrays = [None if array is None else flat(array) for array in arrays]
-        self._count, self._done = parameter.numel(), 0
-
+    @torch.no_grad()
     def _go_on(self) -> None:
-        while self._done < self._count:
-            part = slice(self._done, self._done + _SLICE_COUNT)
+        while self._batches:
             with Uninterrupted():
-                arithmetic.update(
-                    self._options, [a if a is None else a[part] for a in self._arrays]
-                )
-                self._done += _SLICE_COUNT
-        self._arrays.clear()
+                arithmetic.update(self._batches[0])
+                del self._batches[0]
+
+
+def _flat(array: torch.Tensor) -> torch.Tensor:
+    return array if array.dim() == 1 and type(array) is torch.Tensor else flat(array)
+
+
+def _cut(arrays: Arrays, length: int) -> list[Arrays]:
+    count = arrays[0].numel()
+    if count <= length:
+        return [arrays]
+    parts = (slice(first, first + length) for first in range(0, count, length))
+    return [[None if array is None else array[part] for array in arrays] for part in parts]
 
 
 class _PagedUpdate(_Update):
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        key: int,
-        parameter: torch.Tensor,
-        options: UpdateOptions,
-        arrays: Sequence[Any],
-    ) -> None:
-        dense, gradient, *state = arrays
-        super().__init__(parameter, dense)
-        blocks = [
-            _block_for_update(scheduler, dense, Role.PARAMETER, key),
-            _block_for_update(scheduler, gradient, Role.GRADIENT, key),
-            *(None if array is None else block_of(array) for array in state),
-        ]
+    def __init__(self, scheduler: Scheduler, tasks: Sequence[Task]) -> None:
+        super().__init__(tasks)
         self._scheduler = scheduler
-        self._handle: _native.Handle | None = scheduler.call(
-            _native.announce_adamw,
-            key,
-            options,
-            DTYPE_CODES[dense.dtype],
-            DTYPE_CODES[gradient.dtype],
-            dense.numel(),
-            [
-                block.range(int(array.storage_offset()) * array.itemsize) if block else (None, 0, 0)
-                for block, array in zip(blocks, arrays, strict=True)
-            ],
-        )
-        if dense is not parameter:
-            blocks.append(_block_for_update(scheduler, parameter, Role.PARAMETER, key + 1))
-        self._blocks = [block for block in blocks if block]
-        self.storage_keys = list(set(map(id, self._blocks)))
+        self._handles = scheduler.call(_native.announce_adamw, [task.arguments for task in tasks])
+        self._holders: list[_Holder] = [holder for task in tasks for holder in task.holders]
+        self.storage_keys = list({id(h) if type(h) is Block else None for h in self._holders})
         scheduler.updates.add(self)
 
     @property
     def storages(self) -> Sequence[torch.UntypedStorage]:  # type: ignore[override]
-        return [block.contents.storage for block in self._blocks]
+        return list(map(_storage_of, self._holders))
 
     def _go_on(self) -> None:
-        if self._handle is not None:
+        if self._handles:
             self._scheduler.settle()
-            self._scheduler.call(_native.run, self._handle)
-        self._handle = None
-        self._blocks.clear()
+            self._scheduler.call(_native.run, self._handles)
+        self._handles = ()
+        self._holders.clear()
         self._scheduler.updates.discard(self)
+
+
+def _storage_of(holder: _Holder) -> torch.UntypedStorage:
+    return holder.contents.storage if isinstance(holder, Block) else holder
+
+
+class _JointScaling(_Update):
+    """Of gradients that are no blocks."""
+
+    def __init__(self, gradients: Sequence[torch.Tensor], factor: float) -> None:
+        super().__init__()
+        # As a tensor: some of PyTorch's kernels for lists would round a number to bf16.
+        self._factor = torch.tensor(factor, dtype=torch.float32, device="cpu")
+        self._lists = list(arithmetic.sorted_for_kernels(dict(enumerate(gradients))))
+
+    @torch.no_grad()
+    def _go_on(self) -> None:
+        while self._lists:
+            with Uninterrupted():
+                torch_private.multiply_each(list(self._lists[-1].values()), self._factor)
+                self._lists.pop()
 
 
 class _Scaling:
@@ -135,13 +144,14 @@ class _Scaling:
 
     def __init__(self, gradient: torch.Tensor, factor: float) -> None:
         self.factor, self.has_begun = factor, False
-        self._layout, block = Layout.of(gradient), block_of(gradient)
-        self._place: Block | torch.UntypedStorage = block or gradient.untyped_storage()
+        with torch_private.no_subclass_function():
+            self._layout, block = Layout.of(gradient), block_of(gradient)
+        self._place: _Holder = block or gradient.untyped_storage()
         self.storage_keys: Sequence[Any] = [block and id(block)]
 
     @property
     def storages(self) -> Sequence[torch.UntypedStorage]:
-        return [self._place.contents.storage if isinstance(self._place, Block) else self._place]
+        return [_storage_of(self._place)]
 
     def run(self) -> None:
         if self.has_begun:
@@ -166,23 +176,29 @@ class DeviceUpdater:
             return is_ordinary(tensor) and tensor.is_cuda
 
     def sum_squares(self, gradients: Sequence[torch.Tensor]) -> float:
-        by_device: dict[torch.device, list[torch.Tensor]] = {}
-        for norm in map(_norm, gradients):
-            by_device.setdefault(norm.device, []).append(norm)
-        norms = (torch.stack(found).tolist() for found in by_device.values())
-        return sum((norm * norm for found in norms for norm in found), 0.0)
+        return norm.sum_squares(gradients)
+
+    def is_usual_state(self, array: Any, parameter: torch.Tensor) -> bool:
+        if array.get_device() != parameter.get_device():
+            return False
+        if type(array) is torch.Tensor:
+            return paging.pager is None and block_of(array) is None
+        block = block_of(array) if type(array) is PagedTensor else None
+        if block is None or not (block.is_sliced and block.scheduler.is_open):
+            return False
+        return bool(array.nbytes == block.contents.size_bytes)
 
     def state_array(
-        self, name: str, parameter: torch.Tensor, given: torch.Tensor | None
+        self, kind: StateArray, parameter: torch.Tensor, given: torch.Tensor | None
     ) -> torch.Tensor:
-        layout = Layout(torch.float32, parameter.shape, dense_strides(parameter))
+        layout = Layout(kind.dtype, parameter.shape, dense_strides(parameter))
         scheduler = _open_scheduler(parameter) if parameter.numel() else None
         if given is not None and _serves_as_state(given, parameter, layout, scheduler):
             return given
         if scheduler is None:
             state = parameter.new_empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
             return state.zero_() if given is None else state.copy_(given)
-        is_mappable = name != "master"
+        is_mappable = not kind.name.startswith("master")
         handle = scheduler.call(_native.device_make_state, layout.size_bytes, is_mappable)
         state, contents = absent(layout, scheduler.device)
         gate(state, Block(scheduler, handle, contents, Role.OPTIMIZER, is_sliced=True))
@@ -193,17 +209,34 @@ class DeviceUpdater:
     def scaling(self, gradient: torch.Tensor, factor: float) -> "_Scaling":
         return _Scaling(gradient, factor)
 
-    def prepare(self, key: int, options: UpdateOptions, tensors: Sequence[Any]) -> Update:
-        parameter, gradient, *state = tensors
-        # The arithmetic takes flat arrays, so all must be laid out alike.
-        dense = parameter if is_dense(parameter) else parameter.contiguous()
-        if not has_strides(gradient, dense.stride()):
-            gradient = torch.empty_like(dense, dtype=gradient.dtype).copy_(gradient)
-        arrays: list[Any] = [dense, gradient, *state]
+    def joint_scaling(self, gradients: Sequence[torch.Tensor], factor: float) -> Update | None:
+        if any(type(gradient) is not torch.Tensor or block_of(gradient) for gradient in gradients):
+            return None
+        # One kernel would race with itself on a gradient that is listed twice.
+        are_distinct = len({gradient.data_ptr() for gradient in gradients}) == len(gradients)
+        return _JointScaling(gradients, factor) if are_distinct else None
+
+    def task(self, key: int, options: UpdateOptions, arrays: Arrays) -> Task:
+        parameter, gradient, copy_back = arrays[0], arrays[1], None
+        with torch_private.no_subclass_function():
+            are_contiguous = parameter.is_contiguous() and gradient.is_contiguous()
+        if not are_contiguous:  # the arithmetic takes flat arrays, so all must be laid out alike
+            dense = parameter if is_dense(parameter) else parameter.contiguous()
+            copy_back = None if dense is parameter else (parameter.data, dense)
+            if not has_strides(gradient, dense.stride()):
+                gradient = torch.empty_like(dense, dtype=gradient.dtype).copy_(gradient)
+            arrays = [dense, gradient, *arrays[2:]]
         moments = block_of(arrays[_FIRST_STATE_ARRAY])
-        if moments is not None and moments.is_sliced:
-            return _PagedUpdate(moments.scheduler, key, parameter, options, arrays)
-        return _DirectUpdate(parameter, options, arrays)
+        if moments is None or not moments.is_sliced:
+            return Task(parameter.device, options, arrays, copy_back)
+        arguments, holders = _paged_task(moments.scheduler, key, options, arrays)
+        if copy_back:
+            holders.append(_holder(moments.scheduler, parameter, Role.PARAMETER, key + 1))
+        return Task(moments.scheduler, arguments, holders, copy_back)
+
+    def announce(self, tasks: Sequence[Task]) -> Update:
+        venue = tasks[0].venue
+        return _PagedUpdate(venue, tasks) if isinstance(venue, Scheduler) else _DirectUpdate(tasks)
 
 
 DEVICE_UPDATER = DeviceUpdater()
@@ -214,18 +247,6 @@ def _open_scheduler(parameter: torch.Tensor) -> Scheduler | None:
     if isinstance(memory, DeviceMemory) and memory.scheduler.device == parameter.device:
         return memory.scheduler
     return None
-
-
-def _norm(gradient: torch.Tensor) -> torch.Tensor:
-    block = block_of(gradient)
-    if block and block.role == Role.GRADIENT and not block.is_fixed:
-        contents = block.contents
-        if (gradient.dtype, gradient.nbytes) == (contents.dtype, contents.size_bytes):
-            block.scheduler.settle()
-            block.scheduler.call(_native.device_sum_squares, block.handle)
-            assert contents.norm is not None
-            return contents.norm
-    return arithmetic.norm(flat(gradient if is_dense(gradient) else gradient.contiguous()))
 
 
 def _serves_as_state(
@@ -247,12 +268,35 @@ def _fill(state: torch.Tensor, given: torch.Tensor) -> None:
         given = torch.empty_strided(given.shape, state.stride(), device="cpu").copy_(given)
     for target, part in zip(paging.slices(flat(state)), paging.slices(flat(given)), strict=True):
         with paging.resident(part):
-            staged = torch.empty(part.shape, dtype=torch.float32, device="cpu").copy_(part)
+            staged = torch.empty(part.shape, dtype=state.dtype, device="cpu").copy_(part)
         target.copy_(staged)
 
 
-def _block_for_update(scheduler: Scheduler, tensor: torch.Tensor, role: Role, key: int) -> Block:
-    """What is not paged is a block only while the update lasts."""
+def _paged_task(
+    scheduler: Scheduler, key: int, options: UpdateOptions, arrays: Arrays
+) -> tuple[Any, list[_Holder]]:
+    parameter, gradient, *state = arrays
+    places: list[Any] = [
+        _holder(scheduler, parameter, Role.PARAMETER, key),
+        _holder(scheduler, gradient, Role.GRADIENT, key),
+        *[None if array is None else block_of(array) for array in state],
+    ]
+    with torch_private.no_subclass_function():
+        ranges = [None if a is None else _start(a, p) for a, p in zip(arrays, places, strict=True)]
+        types = DTYPE_CODES[parameter.dtype], DTYPE_CODES[gradient.dtype]
+        arguments = key, options, *types, parameter.numel(), arithmetic.SCRATCH_BYTES, ranges
+    return arguments, [place for place in places if place is not None]
+
+
+def _start(array: Any, holder: _Holder) -> tuple[Any, int, int]:
+    if type(holder) is Block:
+        return holder.handle, array.storage_offset() * array.itemsize, 0
+    return None, array.data_ptr(), 0
+
+
+def _holder(scheduler: Scheduler, tensor: torch.Tensor, role: Role, key: int) -> _Holder:
+    """The device reaches what is not paged by its address. For the host that is a block, but only
+    while the update lasts."""
     block = block_of(tensor)
     if block is not None and not block.scheduler.is_open and paging.pager:
         paging.pager.memory.declare(tensor, role, key)  # an earlier session has left it behind
@@ -260,4 +304,6 @@ def _block_for_update(scheduler: Scheduler, tensor: torch.Tensor, role: Role, ke
     if block is not None and block.scheduler is scheduler and block.role != ACTIVATION:
         return block
     storage = tensor.untyped_storage()
+    if block is None and not _native.device_updates_on_host((scheduler.handle, 0, None)):
+        return storage
     return scheduler.adopt(Contents(storage, is_present=True), role, key, is_fixed=True)

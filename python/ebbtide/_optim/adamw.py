@@ -2,8 +2,7 @@
 
 import math
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple, overload
 
@@ -15,18 +14,16 @@ from .._base import torch_private
 from .._base.compiled import is_inside_compiled_code
 from .._base.errors import StorageError
 from .._base.patches import wrapped
-from .._base.ranks import is_dtensor, local, spread_like
-from .._base.tensors import DTYPE_CODES, Activity, Role
-from .._cpu.update import HostUpdater
-from .._device.update import DEVICE_UPDATER
+from .._base.ranks import local
+from .._base.tensors import DTYPE_CODES, Activity, Role, is_ordinary, plain_type
 from .._pager import paging, recovery
-from .._pager.memory import STATE_ARRAYS, Update, UpdateOptions, Updater
+from .._pager.memory import UpdateOptions
 from . import dcp
 from . import in_backward as early
 from .clipping import gradient_norm, scale
 from .sharding import Shards
-
-_HOST_UPDATER = HostUpdater()
+from .state import check_alike, complete, converted, updater_for, usual_arrays
+from .updates import Updates, Work
 
 # As PyTorch's AdamW loads a group: what a missing key means, and what it overrides. Whether a state
 # was once capturable changes nothing in it.
@@ -49,9 +46,10 @@ class _Done(NamedTuple):
 
 
 def _versions(gradients: list[torch.Tensor]) -> _Versions:
-    return [
-        (weakref.ref(g), 0 if g.is_inference() else torch_private.version(g)) for g in gradients
-    ]
+    with torch_private.no_subclass_function():
+        return [
+            (weakref.ref(g), 0 if g.is_inference() else torch_private.version(g)) for g in gradients
+        ]
 
 
 def _are_same(earlier: _Versions | None, gradients: list[torch.Tensor]) -> bool:
@@ -182,13 +180,13 @@ class AdamW(torch.optim.Optimizer):
         if paging.pager:
             paging.pager.pending.finish_for(gradients)
         parameters = [p for members in self.param_groups for p in members["params"]]
-        norm = gradient_norm(parameters, _updater_for, group)
+        norm = gradient_norm(parameters, group)
 
         def when_begun() -> None:
             self._done = self._done._replace(norm=norm, clipped=_versions(gradients))
 
         # With NaN first, min() keeps it, and the gradients become NaN as in PyTorch.
-        scale(gradients, _updater_for, min(max_norm / (norm + 1e-6), 1.0), when_begun)
+        scale(gradients, min(max_norm / (norm + 1e-6), 1.0), when_begun)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -204,9 +202,10 @@ class AdamW(torch.optim.Optimizer):
                 loss = closure()
         self.wait()
         early.before_step(self)
-        work = list(self._with_gradients())
+        work = self._with_gradients()
         gradients = [gradient for _, _, gradient in work]
-        work = [item for item in work if self._owns(item[1])]
+        if self._shards:
+            work = [item for item in work if self._owns(item[1])]
         pager = paging.pager
         try:
             if not _are_same(self._done.stepped, gradients):
@@ -228,7 +227,7 @@ class AdamW(torch.optim.Optimizer):
         return [(_hyperparameters(g), g["amsgrad"], g["maximize"]) for g in self.param_groups]
 
     def _update_now(self, members: list[early.Member]) -> None:
-        work = list(self._with_gradients(members))
+        work = self._with_gradients(members)
         with paging.pager.pending.lock if paging.pager else nullcontext():
             self._update(work, [group for group, _ in members], None)
 
@@ -240,35 +239,30 @@ class AdamW(torch.optim.Optimizer):
         is None unless this is `step()`."""
         pager, is_step = paging.pager, stepped is not None
         snapshots = {id(group): _hyperparameters(group) for group in groups}
-        states = [self._complete_state(p, amsgrad=group["amsgrad"]) for group, p, _ in work]
-        tensors = [
-            [local(parameter), local(gradient), *(array for array in state if array is not None)]
-            for (_, parameter, gradient), state in zip(work, states, strict=True)
-        ]
+        found = [(self.state[p], p, bool(group["amsgrad"])) for group, p, _ in work]
+        with torch_private.no_subclass_function():
+            usual = [usual_arrays(*item) for item in found]
+        counts: dict[int, tuple[torch.Tensor, int]] = {}  # a parameter may be listed twice
+        options: dict[tuple[int, int], UpdateOptions] = {}
+        items = []
+        for (group, parameter, gradient), item, arrays in zip(work, found, usual, strict=True):
+            arrays = arrays or complete(*item)
+            step = item[0]["step"]
+            _, count = counts.get(id(parameter)) or (step, int(step.item()))
+            counts[id(parameter)] = step, count + 1
+            if (key := (id(group), count + 1)) not in options:
+                maximize = bool(group["maximize"])
+                options[key] = UpdateOptions(*snapshots[id(group)], 1.0, count + 1, maximize)
+            items.append(Work(parameter, gradient, arrays, options[key]))
         overlaps = pager is not None and is_step and self._overlap and not is_inside_compiled_code()
-        waits = [
-            bool(pager and overlaps and not is_dtensor(parameter))
-            and all(map(pager.pending.may_wait, own))  # type: ignore[union-attr]
-            for (_, parameter, _), own in zip(work, tensors, strict=True)
-        ]
-        counts: Counter[torch.Tensor] = Counter()  # a parameter may be listed twice
-        updates = []
-        for (group, parameter, gradient), state in zip(work, states, strict=True):
-            counts[parameter] = (counts[parameter] or int(self.state[parameter]["step"])) + 1
-            count, maximize = counts[parameter], bool(group["maximize"])
-            options = UpdateOptions(*snapshots[id(group)], 1.0, count, maximize)
-            updates.append(_prepare(options, parameter, gradient, state))
+        updates = Updates(items, overlaps=overlaps)
         done = _Done(stepped=stepped, norm=self._done.norm)
 
         def commit() -> None:
             self._done = done
-            for parameter, count in counts.items():
-                self.state[parameter]["step"].fill_(count)
-            for update, own, may_wait in zip(updates, tensors, waits, strict=True):
-                if update and pager:
-                    pager.pending.add_update(update, own, may_wait)
-                elif update:
-                    update.run()
+            for step, count in counts.values():
+                step.fill_(count)
+            updates.commit()
 
         recovery.change_tensors(commit, Activity.UPDATING if is_step else None)
 
@@ -278,35 +272,24 @@ class AdamW(torch.optim.Optimizer):
     def _owns(self, parameter: torch.Tensor) -> bool:
         return self._shards is None or self._shards.owns(parameter)
 
-    def _with_gradients(self, members: list[early.Member] | None = None) -> Iterator[_Work]:
-        for group, parameter in members or ((g, p) for g in self.param_groups for p in g["params"]):
-            if (gradient := parameter.grad) is not None:
+    def _with_gradients(self, members: list[early.Member] | None = None) -> list[_Work]:
+        members = members or [(g, p) for g in self.param_groups for p in g["params"]]
+        with torch_private.no_subclass_function():  # gates and guards have no say in any of this
+            work = [(group, p, grad) for group, p in members if (grad := p.grad) is not None]
+            for _, parameter, gradient in work:
                 _check_tensors(parameter, gradient)
-                yield group, parameter, gradient
-
-    def _complete_state(
-        self, parameter: torch.Tensor, *, amsgrad: bool
-    ) -> list[torch.Tensor | None]:
-        """This rank's part of each of STATE_ARRAYS that the update needs."""
-        state = self.state[parameter]
-        if not isinstance(count := state.get("step", 0), torch.Tensor):
-            state["step"] = _step_count(count)
-        wanted = (True, True, amsgrad, parameter.dtype is not torch.float32)
-        arrays: list[torch.Tensor | None] = []
-        for name, is_wanted in zip(STATE_ARRAYS, wanted, strict=True):
-            if is_wanted:
-                if name in state:
-                    _check_alike(name, state[name], parameter)
-                state[name] = _state_array(name, parameter, state.get(name))
-            arrays.append(local(state[name]) if is_wanted else None)
-        return arrays
+        return work
 
     @torch_private.disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As PyTorch's, but within the budget."""
         early.before_zeroing(self, set_to_none)
         pager = paging.pager
-        if set_to_none or pager is None:
+        if set_to_none:
+            with torch_private.no_subclass_function():
+                super().zero_grad(set_to_none)
+            return
+        if pager is None:
             super().zero_grad(set_to_none)
             return
         for gradient in self._gradients():
@@ -332,7 +315,7 @@ class AdamW(torch.optim.Optimizer):
         def take_state(_: object, given: dict[str, Any]) -> dict[str, Any]:
             matched = self._matched_state(given)
             owned = {index: p for index, p in matched.items() if self._owns(p)}
-            loaded.update({p: _converted_state(given["state"][i], p) for i, p in owned.items()})
+            loaded.update({p: converted(given["state"][i], p) for i, p in owned.items()})
             rest = {key: value for key, value in given["state"].items() if key not in matched}
             for index, parameter in owned.items():
                 entries = given["state"][index].items()
@@ -385,10 +368,6 @@ def _step_and_note(hooked: Any, optimizer: AdamW, *args: Any, **kwargs: Any) -> 
     return loss
 
 
-def _updater_for(parameter: torch.Tensor) -> Updater:
-    return DEVICE_UPDATER if parameter.is_cuda else _HOST_UPDATER
-
-
 def _hyperparameters(group: dict[str, Any]) -> _Hyperparameters:
     """A checked snapshot, in the order of UpdateOptions."""
     for name in ("capturable", "differentiable"):
@@ -411,9 +390,11 @@ def _hyperparameters(group: dict[str, Any]) -> _Hyperparameters:
 
 
 def _check_tensors(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+    if _are_usual(parameter, gradient):
+        return
     if gradient.layout is not torch.strided:
         raise TypeError("ebbtide.AdamW does not take sparse gradients: use torch.optim.SparseAdam")
-    updater = _updater_for(parameter)
+    updater = updater_for(parameter)
     if not (updater.takes(local(parameter)) and updater.takes(local(gradient))):
         raise TypeError(
             f"ebbtide.AdamW takes ordinary tensors on the CPU or a CUDA device, not a "
@@ -424,49 +405,18 @@ def _check_tensors(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
             f"ebbtide.AdamW takes fp32, bf16 and fp16, not a {parameter.dtype} parameter with a "
             f"{gradient.dtype} gradient"
         )
-    _check_alike("the gradient", gradient, parameter)
+    check_alike("the gradient", gradient, parameter)
 
 
-def _check_alike(name: str, tensor: Any, parameter: Any) -> None:
-    shape = tensor.shape if isinstance(tensor, torch.Tensor) else None
-    if shape != parameter.shape:
-        raise ValueError(f"{name} has the shape {shape}, but its parameter has {parameter.shape}")
-    given, wanted = (t.placements if is_dtensor(t) else "one rank" for t in (tensor, parameter))
-    if given != wanted:
-        raise ValueError(f"{name} is placed as {given}, but its parameter as {wanted}")
-
-
-def _state_array(name: str, parameter: torch.Tensor, given: torch.Tensor | None) -> Any:
-    part = _updater_for(parameter).state_array(name, local(parameter), local(given))
-    return given if part is local(given) else spread_like(part, parameter)
-
-
-def _prepare(
-    options: UpdateOptions,
-    parameter: torch.Tensor,
-    gradient: torch.Tensor,
-    state: list[torch.Tensor | None],
-) -> Update | None:
-    part = local(parameter)
-    if part.numel() == 0:
-        return None
-    torch.autograd.graph.increment_version(parameter)
-    gradient, pending = local(gradient), paging.pager.pending if paging.pager else None
-    if pending is not None:
-        options = options._replace(gradient_scale=pending.factor_for_update(gradient, part))
-    with nullcontext() if pending is None else pending.unseen(gradient):
-        return _updater_for(parameter).prepare(id(parameter), options, [part, gradient, *state])
-
-
-def _step_count(count: float) -> torch.Tensor:
-    return torch.tensor(float(count), dtype=torch.float32, device="cpu")
-
-
-def _converted_state(given: dict[str, Any], parameter: torch.Tensor) -> dict[str, Any]:
-    if missing := {"step", "exp_avg", "exp_avg_sq"} - given.keys():
-        raise ValueError(f"the loaded state is not AdamW's: it lacks {sorted(missing)}")
-    state = {"step": _step_count(given["step"])}
-    for name in filter(given.__contains__, STATE_ARRAYS):
-        _check_alike(f"the loaded {name}", given[name], parameter)
-        state[name] = _state_array(name, parameter, given[name].detach())
-    return state
+def _are_usual(parameter: torch.Tensor, gradient: torch.Tensor) -> bool:
+    """A quicker test, which may miss."""
+    return (
+        plain_type(parameter) in (torch.nn.Parameter, torch.Tensor)
+        and is_ordinary(gradient)
+        and parameter.dtype is gradient.dtype
+        and parameter.dtype in DTYPE_CODES
+        and parameter.shape == gradient.shape
+        and ((parameter.is_cpu and gradient.is_cpu) or (parameter.is_cuda and gradient.is_cuda))
+        and parameter.layout is torch.strided
+        and not parameter.is_neg()
+    )

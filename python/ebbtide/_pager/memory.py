@@ -104,7 +104,7 @@ class Memory(Protocol):
 
 
 class Update(Protocol):
-    """One parameter's update, announced and not yet made. It keeps its arrays alive."""
+    """An update of parameters, announced and not yet made. It keeps its arrays alive."""
 
     @property
     def storage_keys(self) -> Sequence[int]:
@@ -138,8 +138,27 @@ class UpdateOptions(NamedTuple):
     maximize: bool
 
 
-#: In the order of ebb_update_array, after the parameter and its gradient.
-STATE_ARRAYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "master")
+class StateArray(NamedTuple):
+    """An entry of a parameter's state. It is laid out as the parameter is."""
+
+    name: str
+    dtype: torch.dtype
+
+
+#: ebb_adamw_array: a parameter, its gradient and its state, with None for what it lacks.
+Arrays = Sequence[Any]
+
+
+class Task(NamedTuple):
+    """One parameter's update, as its updater has translated it."""
+
+    #: Tasks with the same venue can be announced together.
+    venue: object
+    arguments: Any
+    #: What keeps the memory alive.
+    holders: Sequence[Any]
+    #: A parameter that is not dense, and the copy that the task works on.
+    copy_back: tuple[torch.Tensor, torch.Tensor] | None
 
 
 class Updater(Protocol):
@@ -151,15 +170,24 @@ class Updater(Protocol):
     def sum_squares(self, gradients: Sequence[torch.Tensor]) -> float:
         """The same bits wherever the gradients are."""
 
+    def is_usual_state(self, array: Any, parameter: torch.Tensor) -> bool:
+        """A quick test, which may miss, that a contiguous array is placed as updates need it."""
+
     def state_array(
-        self, name: str, parameter: torch.Tensor, given: torch.Tensor | None
+        self, kind: StateArray, parameter: torch.Tensor, given: torch.Tensor | None
     ) -> torch.Tensor:
-        """`given` in fp32, placed and laid out as updates need it, and itself if it is so already.
-        Zeros for None."""
+        """`given` in the kind's type, placed and laid out as updates need it, and itself if it is
+        so already. Zeros for None."""
 
     def scaling(self, gradient: torch.Tensor, factor: float) -> Scaling:
         """Announce a multiplication in place, to the bits that an update with this `gradient_scale`
         works with. Changes no tensor."""
 
-    def prepare(self, key: int, options: UpdateOptions, tensors: Sequence[Any]) -> Update:
-        """Announce the update of a parameter, its gradient and STATE_ARRAYS. Changes no tensor."""
+    def joint_scaling(self, gradients: Sequence[torch.Tensor], factor: float) -> Update | None:
+        """The same for all at once, if that is cheaper and none of them could wait."""
+
+    def task(self, key: int, options: UpdateOptions, arrays: Arrays) -> Task:
+        """Changes no tensor."""
+
+    def announce(self, tasks: Sequence[Task]) -> Update:
+        """For tasks of one venue, whose parameters share no memory. Changes no tensor."""

@@ -57,10 +57,10 @@ class Pending:
     # Asking for changes. Repeating these does no harm.
 
     def add_update(self, update: Update, tensors: Sequence[torch.Tensor], may_wait: bool) -> None:
-        """The tensors are the parameter, its gradient and its state."""
+        """If it may wait, the tensors are one parameter, its gradient and its state."""
         self._add(self._updates, update, _Entry(lambda: tensors, may_wait))
         # The update has taken the factor along, so it must find the gradient as it is.
-        for scaling in filter(None, map(self._scaling, tensors)):
+        for scaling in filter(None, map(self._scaling, tensors)) if self._scalings else ():
             for key in scaling.storage_keys:
                 in_order = sorted(self._by_storage[key], key=self._scalings.__contains__)
                 self._by_storage[key] = dict.fromkeys(in_order)
@@ -107,7 +107,8 @@ class Pending:
     def factor_for_update(self, gradient: torch.Tensor, parameter: torch.Tensor) -> float:
         """The factor that an update can take along from this gradient. Otherwise it is applied."""
         scaling = self._scaling(gradient)
-        is_alike = is_dense(parameter) and has_strides(gradient, parameter.stride())
+        with torch_private.no_subclass_function():
+            is_alike = is_dense(parameter) and has_strides(gradient, parameter.stride())
         if scaling and not scaling.has_begun and is_alike and self.may_wait(gradient):
             return scaling.factor
         self.finish_for([gradient])
@@ -170,7 +171,7 @@ class Pending:
                 return False
             changes = list(self._by_storage.get(guarded.storage_key, ()))
             readers = [self._updates[change] for change in changes if change in self._updates]
-            if any(entry.tensors()[1] is not gradient for entry in readers):
+            if any(not entry.may_wait or entry.tensors()[1] is not gradient for entry in readers):
                 return False
             if scaling := self._scaling(gradient):
                 self._forget(scaling)
@@ -205,7 +206,7 @@ class Pending:
     def _forget(self, change: Update) -> None:
         """Ctrl-C may cut this short, and a signal handler may have done it already."""
         entry = self._updates.get(change) or self._scalings.get(change)
-        for tensor in entry.tensors() if entry else ():
+        for tensor in entry.tensors() if entry and (self._guarded or self._scaling_of) else ():
             if self._scaling_of.get(id(tensor)) is change:
                 self._scaling_of.pop(id(tensor), None)
             guarded = self._guard_of(tensor)

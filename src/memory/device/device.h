@@ -140,6 +140,9 @@ bool ebb_device_is_damaged(ebb_device *device, const ebb_block *block);
  * large allocation that is known beforehand. */
 ebb_status ebb_device_make_room(ebb_device *device, ebb_device_stream stream, size_t size_bytes);
 
+/* Whether tasks are to run on the host. One with an operand that is no block cannot. */
+bool ebb_device_runs_tasks_on_host(ebb_device *device);
+
 /* Sees to it that the latest sum_squares() for this gradient describes it as it is now. Gradients
  * are summed as they leave, so this seldom fetches one. */
 ebb_status ebb_device_sum_squares(ebb_device *device, ebb_device_stream stream,

@@ -315,9 +315,9 @@ void ebb_device_commit(ebb_device *device, ebb_spot spot, size_t size_bytes);
 
 /* slices.c */
 
+size_t ebb_device_batch_bytes(const ebb_sched *sched);
 void ebb_device_begin_slice(ebb_sched *sched, const ebb_job *job, ebb_slice *slice);
-bool ebb_device_finish_slice(ebb_sched *sched, const ebb_job *job, ebb_slice *slice, bool held,
-                             ebb_error *error);
+bool ebb_device_finish_batch(ebb_sched *sched, ebb_slice *batch, bool held, ebb_error *error);
 
 /* norm.c */
 

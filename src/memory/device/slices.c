@@ -1,5 +1,5 @@
-/* Runs a task's slice: on the device, with operands in its own memory or in mapped host memory, or
- * on the host. */
+/* Runs a batch of slices: on the device, with operands in its own memory or in mapped host memory,
+ * or on the host. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,8 +9,30 @@
 /* For each operand: little enough to fit the host's margin. */
 #define TRIAL_BYTES EBB_MIB
 
+/* Scratch takes twice this, which is half of the default margin. A longer batch would gain nothing:
+ * the device needs longer for it than the host does. */
+size_t ebb_device_batch_bytes(const ebb_sched *sched) {
+    if (sched->policy.state_mode == EBB_STATE_HOST) {
+        return 0;
+    }
+    size_t share_bytes = ebb_min(ebb_device_of(sched)->budget.total_bytes / 128, 256 * EBB_MIB);
+    return ebb_max(share_bytes, sched->slice_bytes);
+}
+
+bool ebb_device_runs_tasks_on_host(ebb_device *device) {
+    ebb_sched_lock(&device->sched);
+    bool on_host = device->sched.policy.state_mode == EBB_STATE_HOST;
+    (void)ebb_sched_unlock(&device->sched, EBB_OK);
+    return on_host;
+}
+
+/* The policy may have changed since a job with bare addresses was announced. */
 static bool runs_on_host(const ebb_device *device, const ebb_job *job) {
-    return device->sched.policy.state_mode == EBB_STATE_HOST || !job->task.launch;
+    bool on_host = device->sched.policy.state_mode == EBB_STATE_HOST;
+    for (size_t i = 0; i < EBB_MOST_OPERANDS; i++) {
+        on_host &= job->task.operands[i].storage || job->task.operands[i].group_bytes == 0;
+    }
+    return on_host || !job->task.launch;
 }
 
 static ebb_spot spot_of(const ebb_device *device, const ebb_job *job, const ebb_slice *slice,
@@ -58,7 +80,7 @@ void ebb_device_begin_slice(ebb_sched *sched, const ebb_job *job, ebb_slice *sli
 static bool apply_timed(ebb_device *device, const ebb_task *task, const ebb_slice *slice,
                         ebb_error *error) {
     uint64_t start_ns = ebb_os_now_ns();
-    ebb_error_keep(error, task->apply(task->context, slice));
+    ebb_error_keep(error, task->apply(slice));
     device->host_update_ns += ebb_os_now_ns() - start_ns;
     device->host_updated_count += slice->count;
     return error->status == EBB_OK;
@@ -68,42 +90,53 @@ static bool apply_timed(ebb_device *device, const ebb_task *task, const ebb_slic
 static void try_on_host(ebb_device *device, const ebb_job *job) {
     size_t size_bytes = ebb_min(TRIAL_BYTES, device->segment_bytes);
     char *zeros = malloc(EBB_MOST_OPERANDS * size_bytes);
-    ebb_slice trial = {.count = SIZE_MAX};
-    EBB_EACH_OPERAND (i, job) {
-        trial.count = ebb_min(trial.count, size_bytes / job->task.operands[i].group_bytes);
-        trial.at[i] = zeros ? memset(zeros + i * size_bytes, 0, size_bytes) : NULL;
+    ebb_slice trial = {.context = job->task.context, .count = SIZE_MAX};
+    for (size_t i = 0; zeros && i < EBB_MOST_OPERANDS; i++) {
+        if (job->task.operands[i].group_bytes > 0) {
+            trial.count = ebb_min(trial.count, size_bytes / job->task.operands[i].group_bytes);
+            trial.at[i] = memset(zeros + i * size_bytes, 0, size_bytes);
+        }
     }
     ebb_error ignored = {0};
     (void)(zeros && apply_timed(device, &job->task, &trial, &ignored));
     free(zeros);
 }
 
-static bool launch(ebb_device *device, const ebb_job *job, ebb_slice *slice) {
-    if (device->host_updated_count == 0 && device->pool.held_bytes > 0) {
-        try_on_host(device, job);
-    }
-    EBB_EACH_OPERAND (i, job) {
-        ebb_spot spot = spot_of(device, job, slice, i);
-        if (!slice->in_host_memory[i]) {
+static void locate(const ebb_device *device, ebb_slice *slice) {
+    for (size_t i = 0; i < EBB_MOST_OPERANDS; i++) {
+        if (!slice->job->places[i].storage) {
+            slice->at[i] = ebb_slice_address(slice, i);
+        } else if (!slice->in_host_memory[i]) {
+            ebb_spot spot = spot_of(device, slice->job, slice, i);
             slice->at[i] = (void *)(uintptr_t)(spot.segment->piece->address +
                                                spot.segment->offset_bytes + spot.offset_bytes);
         }
     }
-    return ebb_device_ok(device, job->task.launch(job->task.context, slice));
 }
 
-static bool finish_on_device(ebb_device *device, const ebb_job *job, ebb_slice *slice, bool held) {
-    ebb_device_stage_slices(device, job, slice);
+static bool launch(ebb_device *device, ebb_slice *batch) {
+    if (device->host_updated_count == 0 && device->pool.held_bytes > 0) {
+        try_on_host(device, batch->job);
+    }
+    EBB_EACH_SLICE (slice, batch) {
+        locate(device, slice);
+    }
+    return ebb_device_ok(device, batch->job->task.launch(batch));
+}
+
+/* Only the last slice can have operands in host memory. */
+static bool finish_on_device(ebb_device *device, ebb_slice *batch, ebb_slice *last, bool held) {
+    ebb_device_stage_slices(device, last->job, last);
     ebb_device_begin_stretch(device);
     bool launches = held && !ebb_sched_has_failed(&device->sched);
-    bool done = launches && launch(device, job, slice);
-    EBB_EACH_OPERAND (i, job) {
-        ebb_segment *segment = spot_of(device, job, slice, i).segment;
+    bool done = launches && launch(device, batch);
+    EBB_EACH_OPERAND (i, last->job) {
+        ebb_segment *segment = spot_of(device, last->job, last, i).segment;
         /* After a failed launch too, since some of its work may be on the stream. */
-        if (slice->in_host_memory[i] && launches) {
+        if (last->in_host_memory[i] && launches) {
             ebb_device_lend(device, segment);
         }
-        if (slice->in_host_memory[i]) {
+        if (last->in_host_memory[i]) {
             ebb_device_release_segment(device, segment);
         }
     }
@@ -149,13 +182,17 @@ static void note_load(ebb_update_load *load, const ebb_job *job, const ebb_slice
     }
 }
 
-bool ebb_device_finish_slice(ebb_sched *sched, const ebb_job *job, ebb_slice *slice, bool held,
-                             ebb_error *error) {
+bool ebb_device_finish_batch(ebb_sched *sched, ebb_slice *batch, bool held, ebb_error *error) {
     ebb_device *device = ebb_device_of(sched);
-    bool done = runs_on_host(device, job) ? held && finish_on_host(device, job, slice, error)
-                                          : finish_on_device(device, job, slice, held);
-    if (done) {
-        note_load(&device->load, job, slice);
+    ebb_slice *last = batch;
+    while (last->next) {
+        last = last->next;
+    }
+    bool done = runs_on_host(device, batch->job)
+                    ? held && finish_on_host(device, batch->job, batch, error)
+                    : finish_on_device(device, batch, last, held);
+    EBB_EACH_SLICE (slice, done ? batch : NULL) {
+        note_load(&device->load, slice->job, slice);
     }
     ebb_device_end_stretch(device);
     return done;

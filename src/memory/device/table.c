@@ -260,5 +260,6 @@ const ebb_memory ebb_device_table = {.level = EBB_ON_DEVICE,
                                      .note_write = note_write,
                                      .collect = collect,
                                      .progress = progress,
+                                     .batch_bytes = ebb_device_batch_bytes,
                                      .begin_slice = ebb_device_begin_slice,
-                                     .finish_slice = ebb_device_finish_slice};
+                                     .finish_batch = ebb_device_finish_batch};

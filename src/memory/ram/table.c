@@ -113,20 +113,24 @@ static void leave(ebb_sched *sched) {
     ebb_note_usage(ebb_ram_of(sched));
 }
 
+/* With no budget, a batch spares the kernel's threads a meeting after each small task. */
+static size_t batch_bytes(const ebb_sched *sched) {
+    return sched->is_open ? 0 : 32 * EBB_MIB;
+}
+
 /* Other threads may allocate while the kernel runs. */
-static bool finish_slice(ebb_sched *sched, const ebb_job *job, ebb_slice *slice, bool held,
-                         ebb_error *error) {
+static bool finish_batch(ebb_sched *sched, ebb_slice *batch, bool held, ebb_error *error) {
     if (!held) {
         return false;
     }
-    for (size_t i = 0; i < EBB_MOST_OPERANDS; i++) {
-        const ebb_operand *operand = &job->task.operands[i];
-        size_t offset_bytes = operand->offset_bytes + slice->first * operand->group_bytes;
-        slice->at[i] = operand->storage ? (char *)operand->storage + offset_bytes : NULL;
+    EBB_EACH_SLICE (slice, batch) {
+        for (size_t i = 0; i < EBB_MOST_OPERANDS; i++) {
+            slice->at[i] = ebb_slice_address(slice, i);
+        }
     }
     leave(sched);
     (void)ebb_sched_unlock(sched, EBB_OK);
-    ebb_error_keep(error, job->task.apply(job->task.context, slice));
+    ebb_error_keep(error, batch->job->task.apply(batch));
     ebb_sched_lock(sched);
     return error->status == EBB_OK;
 }
@@ -157,4 +161,5 @@ const ebb_memory ebb_ram_table = {.level = EBB_IN_RAM,
                                   .finish_fetch = finish_fetch,
                                   .cancel_fetch = cancel_fetch,
                                   .collect = collect,
-                                  .finish_slice = finish_slice};
+                                  .batch_bytes = batch_bytes,
+                                  .finish_batch = finish_batch};

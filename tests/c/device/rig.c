@@ -95,11 +95,12 @@ static ebb_status reserve(void *context, size_t size_bytes, size_t limit_bytes) 
     return least_bytes <= limit_bytes ? EBB_OK : ebb_out_of_memory("the cache");
 }
 
-static ebb_status update(const void *context, const ebb_slice *slice) {
-    const ebb_adamw_task *task = context;
-    rig *self = task->launcher;
+static ebb_status update(const ebb_slice *batch) {
+    rig *self = ((const ebb_adamw_task *)batch->context)->launcher;
     EBB_TRY(begin_callback(self));
-    launch_update(self->stream, task, slice);
+    for (const ebb_slice *slice = batch; slice; slice = slice->next) {
+        launch_update(self->stream, slice->context, slice);
+    }
     return EBB_OK;
 }
 

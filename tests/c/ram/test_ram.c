@@ -111,8 +111,8 @@ enum {
     ROW_BYTES = 1000 /* rows straddle chunks */
 };
 
-static ebb_status number_rows(const void *context, const ebb_slice *slice) {
-    size_t *slice_count = *(size_t *const *)context;
+static ebb_status number_rows(const ebb_slice *slice) {
+    size_t *slice_count = *(size_t *const *)slice->context;
     ++*slice_count;
     for (size_t row = 0; row < slice->count; row++) {
         memset((char *)slice->at[0] + row * ROW_BYTES, (char)(slice->first + row), ROW_BYTES);
@@ -120,8 +120,8 @@ static ebb_status number_rows(const void *context, const ebb_slice *slice) {
     return EBB_OK;
 }
 
-static ebb_status count_wrong_rows(const void *context, const ebb_slice *slice) {
-    size_t *wrong_count = *(size_t *const *)context;
+static ebb_status count_wrong_rows(const ebb_slice *slice) {
+    size_t *wrong_count = *(size_t *const *)slice->context;
     const char *bytes = slice->at[0];
     for (size_t i = 0; i < 8 * EBB_MIB; i++) {
         *wrong_count += bytes[i] != (char)(i / ROW_BYTES);

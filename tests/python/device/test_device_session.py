@@ -114,13 +114,14 @@ def _sigint_raises():
 @pytest.mark.parametrize("trouble", [MemoryError, KeyboardInterrupt])
 def test_an_update_that_is_cut_short_is_made_once(monkeypatch, in_session, trouble):
     wanted, calls, real = plain(), [], arithmetic.update
+    monkeypatch.setattr(ebbtide._device.update, "_BATCH_BYTES", 32 << 10)
 
     def troubled(*arguments):
         calls.append(None)
-        if len(calls) == 20 and trouble is MemoryError:
+        if len(calls) == 5 and trouble is MemoryError:
             raise MemoryError
         real(*arguments)
-        if len(calls) == 20:
+        if len(calls) == 5:
             os.kill(os.getpid(), signal.SIGINT)
 
     def run_update(model, optimizer):

@@ -1,0 +1,50 @@
+"""The callbacks that compute. The scheduler gives addresses, and PyTorch's kernels take tensors."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._base.tensors import DTYPE_CODES, Layout
+from .._base.torch_private import storage_at
+from . import arithmetic
+
+_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+
+#: Options, the parameter's and the gradient's type, a count, and the address of each array or 0.
+_Slice = tuple[tuple[Any, ...], int, int, int, Sequence[int]]
+
+
+@functools.lru_cache(maxsize=8192)
+def _view(device: torch.device, address: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+    """On a storage of its own, which no gate knows: a callback must not enter the scheduler. That
+    owns nothing, so the view is right whenever its address comes up again."""
+    return Layout(dtype, (count,), (1,)).on(storage_at(address, device, count * dtype.itemsize))
+
+
+def elements_of(gradient: Any) -> torch.Tensor:
+    """For the `Contents` of a gradient, while it is held."""
+    count = gradient.size_bytes // gradient.dtype.itemsize
+    return _view(gradient.storage.device, gradient.address, count, gradient.dtype)
+
+
+class Kernels:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def update(self, batch: Sequence[_Slice]) -> None:
+        with torch.inference_mode():  # in which alone a view that was made in it can be changed
+            arithmetic.update([(options, self._arrays(*rest)) for options, *rest in batch])
+
+    def sum_squares(self, owner: Any) -> None:
+        if owner.dtype in DTYPE_CODES:
+            (owner.norm,) = arithmetic.norms([elements_of(owner)])
+
+    def _arrays(self, *details: Any) -> list[torch.Tensor | None]:
+        dtype, gradient_dtype, count, addresses = details
+        dtypes = (_DTYPES[dtype], _DTYPES[gradient_dtype], *[torch.float32] * 4)
+        return [
+            _view(self._device, address, count, dtype) if address else None
+            for address, dtype in zip(addresses, dtypes, strict=True)
+        ]
