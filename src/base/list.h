@@ -23,10 +23,12 @@ static inline void *ebb_link_item(ebb_link *link, size_t offset) {
 #define EBB_ITEM(link, type, member) ((type *)ebb_link_item((link), offsetof(type, member)))
 
 /* Oldest first. The body may take `item` out of the list, but no other. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): a type takes none */
 #define EBB_EACH(type, item, list, member)                                          \
     for (type * (item) = EBB_ITEM((list).first, type, member), *item##_next = NULL; \
          (item) && (item##_next = EBB_ITEM((item)->member.next, type, member), 1);  \
          (item) = item##_next)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static inline void ebb_list_append(ebb_list *list, ebb_link *link) {
     *link = (ebb_link){.previous = list->last};
