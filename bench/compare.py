@@ -2,6 +2,7 @@
 
     python bench/compare.py                    # everything
     python bench/compare.py gpt2 --setups plain 'ebbtide-*'
+    python bench/compare.py llama-325m --setups plain 'slow-*'
     python bench/compare.py --report --page docs/benchmarks.md --picture docs/comparison.svg
 
 Progress goes to standard error, and Markdown tables to standard output. A peer that is not
@@ -12,16 +13,18 @@ import argparse
 import importlib.metadata
 import os
 import re
+import shutil
 import sys
 from fnmatch import fnmatch
 from pathlib import Path
 
 import disk
+import slow_disk
 import tables
 from processes import DEEPSPEED_ENVIRONMENT, INSTALL_HINTS, is_installed, rotated, run_apart
-from results import Results
+from results import Results, Spread, step_seconds
 from runs import DEFAULT_FOLDER, WARM_UP_STEPS, Job, run
-from setups import WORKLOADS, Setup, compared, targeted
+from setups import PLAIN, SLOW_DISK_BYTES_PER_PLAIN_STEP, WORKLOADS, Setup, compared, targeted
 from targets import judge
 
 DEFAULT_PARTS = ["update", "disk", "gpt2", "llama-325m"]
@@ -55,9 +58,28 @@ def describe_machine() -> str:
     )
 
 
+def slow_disk_rate(model: str, results: Results, options: argparse.Namespace) -> float:
+    """0 if there can be no slow disk."""
+    plain = results.training.get(model, {}).get(PLAIN.name)
+    if not shutil.which(slow_disk.COMPILER):
+        say(f"skipping the slow disk, which needs {slow_disk.COMPILER}")
+    elif options.slow_disk_gb_s:
+        return options.slow_disk_gb_s * 1e9
+    elif plain:
+        return SLOW_DISK_BYTES_PER_PLAIN_STEP / Spread.of(step_seconds(plain)).median
+    else:
+        say(f"skipping the slow disk, which needs a run of {PLAIN.name} or --slow-disk-gb-s")
+    return 0
+
+
 def add_run(model: str, setup: Setup, results: Results, options: argparse.Namespace) -> None:
+    rate = slow_disk_rate(model, results, options) if setup.on_slow_disk else 0
+    if setup.on_slow_disk and not rate:
+        return
     try:
-        outcome = run(Job(WORKLOADS[model], setup, options.steps, options.folder))
+        outcome = run(
+            Job(WORKLOADS[model], setup, options.steps, options.folder, slow_disk_rate=rate)
+        )
     except Exception as error:
         if setup.system == "ebbtide":
             raise
@@ -65,7 +87,7 @@ def add_run(model: str, setup: Setup, results: Results, options: argparse.Namesp
         return
     runs = results.training.setdefault(model, {}).setdefault(setup.name, [])
     runs.append(outcome)
-    say(f"{model}, round {len(runs)}, {setup.name:15}{outcome}")
+    say(f"{model}, round {len(runs)}, {setup.name:24}{outcome}")
     results.save(options.results)
 
 
@@ -130,6 +152,7 @@ def parse_options() -> argparse.Namespace:
     add("--short-rounds", type=int, default=15, help="of the disk and the update (default 15)")
     add("--steps", type=int, default=5, help=f"in a run; {WARM_UP_STEPS} warm up (default 5)")
     add("--folder", default=DEFAULT_FOLDER, help=f"for swap files (default {DEFAULT_FOLDER})")
+    add("--slow-disk-gb-s", type=float, help="its rate (default: in proportion to plain's speed)")
     add("--file-mib", type=int, default=512, help="the size of the disk's file (default 512)")
     add("--mebi-elements", type=int, default=64, help="in the update (default 64)")
     add("--queue-program", type=Path, default=Path("build/bench/bench_disk_queue"))
@@ -145,6 +168,8 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"{unknown[0]!r} is none of {', '.join(known_parts)}")
     if options.steps <= WARM_UP_STEPS or min(options.rounds, options.short_rounds) < 1:
         parser.error(f"give more than {WARM_UP_STEPS} steps, and at least one round")
+    if options.slow_disk_gb_s is not None and not options.slow_disk_gb_s > 0:
+        parser.error("--slow-disk-gb-s must be above 0")
     if options.report and not options.results.exists():
         parser.error(f"there are no results in {options.results}")
     return options

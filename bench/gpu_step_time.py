@@ -1,45 +1,120 @@
-"""Time a 1.1B Llama in bf16 on a GPU, with no session and within shares of that run's peak.
+"""Train a 1.1B Llama in bf16 on a GPU: with stock PyTorch, in budgets, and with other offloaders.
 
     make bench-gpu
-    make bench-gpu ARGS='--shares 0.5 --mode virtual --overlap'
+    make bench-gpu ARGS="--setups plain 'ebbtide-*' --budgets 16GiB --mode virtual --overlap"
 
-The target for each share is to keep the budget, in at most 1.1 times the larger of the plain step's
-time and the time that the moved bytes need on the link, which is measured first. The link carries
-both directions at once, so that is the time of the busier one. The exit status is 1 if a target is
-missed. The weights are random, and nothing is downloaded.
+Each row of a Markdown table is printed as it is measured. A set-up that cannot run here is skipped,
+with its reason. The exit status is 1 if a budget is not kept or a target is missed. The weights are
+random, and nothing is downloaded.
 """
 
 import argparse
-import contextlib
+import functools
 import gc
 import statistics
 import sys
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from fnmatch import fnmatch
+from typing import NamedTuple
 
 import ebbtide
+import gpu_trainers
 import torch
 from ebbtide import _native
 from ebbtide._base.sizes import format_size, parse_size
 from ebbtide._device import cuda
+from gpu_trainers import Build, Trainer
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-ALLOWANCE = 1.1
 # The first step has no plan and makes the optimizer's state; the next ones fill the pinned pool.
-WARM_UP_STEPS = 3
+WARM_UP_STEPS = 4
+# A smaller budget caps only what is allocated.
+LEAST_BUDGET_FOR_RESERVE_BYTES = 160 << 20
+PLAIN, CHECKPOINTING = "plain", "checkpointing"
+COLUMNS = (
+    *("Set-up", "Peak", "Reserved", "s/step", "Against plain", "Last loss"),
+    *("To the host", "Back", "Margin", "Cache flushes", "Target"),
+)
+
+
+class Target(NamedTuple):
+    most_times: float
+    rival: str
+
+
+class Budget(NamedTuple):
+    size: str
+    target: Target | None = None
+    overlap: bool = False
+    recompute_layers: str | None = None
+
+
+# The targets are meant for the default model on an H100.
+BUDGETS = (
+    Budget("76GiB", Target(1.1, PLAIN)),
+    Budget("40GiB", Target(1.2, PLAIN)),
+    Budget("24GiB", Target(1.0, CHECKPOINTING)),
+    Budget("12GiB", Target(2.0, PLAIN), overlap=True),
+)
+
+
+class Setup(NamedTuple):
+    name: str
+    trainer: Callable[[Build], AbstractContextManager[Trainer]]
+    budget: Budget | None = None
+    #: It may put as much in RAM as plain has on the device, and nothing stops it at the RAM's end.
+    fills_ram: bool = False
 
 
 @dataclass
 class Outcome:
     seconds: float
     peak_bytes: int
-    loss: float
-    to_host_bytes: float = 0  #: in one step
-    to_device_bytes: float = 0
-    report: object = None
+    reserved_bytes: int
+    loss: float = 0
+    to_host_bytes: int = 0  #: these three in the last step
+    to_device_bytes: int = 0
+    flushes: int = 0  #: the times that the allocator gave its free pages back to the driver
+    margin_bytes: int = 0
 
 
-def build(options, device):
+class Skipped(Exception):
+    pass
+
+
+def setups(options: argparse.Namespace) -> list[Setup]:
+    """Those that leave pinned RAM behind, or that may end the process, come last."""
+
+    def ours(budget: Budget) -> Setup:
+        trainer = functools.partial(
+            gpu_trainers.budgeted,
+            session_options={
+                "memory": options.memory,
+                "device_memory": budget.size,
+                "path": options.folder,
+            },
+            policy=ebbtide.Policy(
+                optimizer_mode=options.mode, recompute_layers=budget.recompute_layers
+            ),
+            overlap=budget.overlap or options.overlap,
+        )
+        return Setup(f"ebbtide-{budget.size}", trainer, budget)
+
+    every = [
+        Setup(PLAIN, gpu_trainers.plain),
+        Setup(CHECKPOINTING, gpu_trainers.checkpointing),
+        *map(ours, map(Budget, options.budgets) if options.budgets else BUDGETS),
+        Setup("save_on_cpu", gpu_trainers.save_on_cpu, fills_ram=True),
+        Setup("torchao-offload", gpu_trainers.torchao_offload, fills_ram=True),
+        Setup("fsdp2-offload", gpu_trainers.fsdp2_offload, fills_ram=True),
+    ]
+    return [setup for setup in every if any(fnmatch(setup.name, p) for p in options.setups)]
+
+
+def build(options: argparse.Namespace, device: torch.device) -> torch.nn.Module:
     config = LlamaConfig(
         vocab_size=options.vocabulary,
         hidden_size=options.width,
@@ -52,116 +127,160 @@ def build(options, device):
     )
     torch.manual_seed(0)
     with torch.device(device):
-        return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, options.dtype))
+        return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, options.dtype)).train()
 
 
-def timed_steps(count, model, optimizer, batch):
-    """The seconds of each, and the last loss."""
+def counters(trainer: Trainer) -> tuple[int, int, int]:
+    flushes = torch.cuda.memory_stats()["num_alloc_retries"]
+    report = trainer.session and trainer.session.report().device
+    return (report.to_host_bytes, report.to_device_bytes, flushes) if report else (0, 0, flushes)
+
+
+def take_steps(trainer: Trainer, batch: torch.Tensor, count: int, deadline: float) -> Outcome:
+    """Fewer if the time runs out. If none is left after the warm-up, the last step counts."""
     seconds = []
-    for _ in range(count):
-        start = time.perf_counter()
-        loss = model(batch, labels=batch).loss
-        loss.backward()
-        optimizer.clip_grad_norm_(1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        torch.cuda.synchronize(batch.device)
+    while len(seconds) < 2 or (len(seconds) < count and time.monotonic() < deadline):
+        before, start = counters(trainer), time.perf_counter()
+        loss = trainer.step(batch)
+        torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
-    return seconds, loss.item()
+    moved = [now - then for now, then in zip(counters(trainer), before, strict=True)]
+    if trainer.session:
+        report = trainer.session.report().device
+        peaks, margin_bytes = (report.peak_bytes, report.peak_reserved_bytes), report.margin_bytes
+    else:
+        peaks, margin_bytes = cuda.usage(batch.device)[1::2], 0
+    median = statistics.median(seconds[WARM_UP_STEPS:] or seconds[-1:])
+    return Outcome(median, *peaks, loss.item(), *moved, margin_bytes)
 
 
-def measure(options, device, budget_bytes=None):
+def measure(setup: Setup, options: argparse.Namespace, deadline: float) -> Outcome:
+    device = cuda.current_device()
     gc.collect()
+    torch.cuda.empty_cache()
     cuda.usage(device)
-    with contextlib.ExitStack() as afterwards:
-        session = budget_bytes and afterwards.enter_context(
-            ebbtide.Session(options.memory, device_memory=budget_bytes, path=options.folder)
-        )
-        model = build(options, device)
-        optimizer = ebbtide.AdamW(model.parameters(), lr=1e-4, overlap=options.overlap)
-        if session:
-            session.attach(model, optimizer, policy=ebbtide.Policy(optimizer_mode=options.mode))
-        batch = torch.randint(options.vocabulary, (options.rows, options.length), device=device)
-        timed_steps(WARM_UP_STEPS, model, optimizer, batch)
-        before = session and session.report().device
-        seconds, loss = timed_steps(options.steps, model, optimizer, batch)
-        if not session:
-            return Outcome(statistics.median(seconds), cuda.usage(device)[1], loss)
-        report = session.report()
-        optimizer.wait()
-        del model, optimizer  # or closing would bring them back
-        return Outcome(
-            statistics.median(seconds),
-            report.device.peak_bytes,
-            loss,
-            (report.device.to_host_bytes - before.to_host_bytes) / options.steps,
-            (report.device.to_device_bytes - before.to_device_bytes) / options.steps,
-            report,
-        )
-
-
-def target_seconds(plain, outcome, link):
-    moved = (outcome.to_host_bytes, outcome.to_device_bytes)
-    return ALLOWANCE * max(plain.seconds, *(b / rate for b, rate in zip(moved, link, strict=True)))
-
-
-def meets_target(options, device, share, plain, link):
-    budget_bytes = int(share * plain.peak_bytes)
-    print(f"\n{share:.0%} of the plain peak: {format_size(budget_bytes)}", flush=True)
+    tokens = torch.Generator().manual_seed(0)
+    batch = torch.randint(options.vocabulary, (options.rows, options.length), generator=tokens)
     try:
-        outcome = measure(options, device, budget_bytes)
-    except ebbtide.BudgetError as error:
-        print(f"MISSED: {error}")
-        return False
-    target = target_seconds(plain, outcome, link)
-    is_met = outcome.peak_bytes <= budget_bytes and outcome.seconds <= target
-    print(outcome.report)
-    print(
-        f"{'met' if is_met else 'MISSED'}: {outcome.seconds:.3f} s a step against {target:.3f} s, "
-        f"peak {format_size(outcome.peak_bytes)}, loss {outcome.loss:.4f}; each step moves "
-        f"{format_size(int(outcome.to_host_bytes))} to the host and "
-        f"{format_size(int(outcome.to_device_bytes))} back",
-        flush=True,
-    )
-    return is_met
+        with setup.trainer(functools.partial(build, options, device)) as trainer:
+            return take_steps(trainer, batch.to(device), WARM_UP_STEPS + options.steps, deadline)
+    except Exception as error:
+        if setup.budget:
+            raise
+        raise Skipped(first_line(error)) from None
 
 
-def parse_options(arguments):
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
+
+
+def check_machine(setup: Setup, done: dict[str, Outcome], device_bytes: int) -> None:
+    if setup.budget and budget_bytes(setup.budget, device_bytes) > device_bytes:
+        raise Skipped(f"the device has only {format_size(device_bytes)}")
+    if setup.fills_ram and PLAIN in done and done[PLAIN].peak_bytes > _native.memory_limit():
+        raise Skipped(f"it may need {format_size(done[PLAIN].peak_bytes)} of RAM")
+
+
+def budget_bytes(budget: Budget, device_bytes: int) -> int:
+    return parse_size(budget.size, name="--budgets", whole_bytes=device_bytes)
+
+
+def judge(
+    outcome: Outcome, limit_bytes: int, target: Target | None, done: dict[str, Outcome]
+) -> tuple[bool, str]:
+    """A target whose rival has not run is left out."""
+    is_coarse = limit_bytes < LEAST_BUDGET_FOR_RESERVE_BYTES
+    if (outcome.peak_bytes if is_coarse else outcome.reserved_bytes) > limit_bytes:
+        return False, "over its budget"
+    if not (target and target.rival in done):
+        return True, "within its budget"
+    ratio = outcome.seconds / done[target.rival].seconds
+    return ratio <= target.most_times, f"{ratio:.2f}x {target.rival}, for {target.most_times}x"
+
+
+def cells(outcome: Outcome, plain: Outcome | None, *, is_ours: bool) -> list[str]:
+    ours = (outcome.to_host_bytes, outcome.to_device_bytes, outcome.margin_bytes)
+    return [
+        format_size(outcome.peak_bytes),
+        format_size(outcome.reserved_bytes),
+        f"{outcome.seconds:.3f}",
+        f"{outcome.seconds / plain.seconds:.2f}x" if plain else "",
+        f"{outcome.loss:.4f}",
+        *(format_size(size_bytes) if is_ours else "" for size_bytes in ours),
+        str(outcome.flushes),
+    ]
+
+
+def print_row(name: str, figures: list[str], remark: str) -> None:
+    blanks = [""] * (len(COLUMNS) - len(figures) - 2)
+    print("|", " | ".join([name, *figures, *blanks, remark]), "|", flush=True)
+
+
+def compare(options: argparse.Namespace, device_bytes: int) -> bool:
+    """Whether all of Ebbtide's set-ups did what they should."""
+    chosen, end = setups(options), time.monotonic() + options.seconds
+    done: dict[str, Outcome] = {}
+    all_are_met = True
+    for index, setup in enumerate(chosen):
+        now, figures, is_met, remark = time.monotonic(), [], True, ""
+        try:
+            check_machine(setup, done, device_bytes)
+            if now > end:
+                raise Skipped("no time is left")
+            outcome = measure(setup, options, now + (end - now) / (len(chosen) - index))
+        except Skipped as reason:
+            remark = f"skipped: {reason}"
+        except (ebbtide.Error, torch.OutOfMemoryError) as error:
+            is_met, remark = False, f"**missed**: {first_line(error)}"
+        else:
+            done[setup.name] = outcome
+            figures = cells(outcome, done.get(PLAIN), is_ours=bool(setup.budget))
+            if budget := setup.budget:
+                is_met, why = judge(
+                    outcome, budget_bytes(budget, device_bytes), budget.target, done
+                )
+                remark = f"{'met' if is_met else '**missed**'}: {why}"
+        print_row(f"`{setup.name}`", figures, remark)
+        all_are_met &= is_met
+    return all_are_met
+
+
+def parse_options(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--shares", type=float, nargs="+", default=[0.9, 0.75, 0.5])
-    parser.add_argument("--mode", choices=["planned", "virtual", "host"], default="planned")
-    parser.add_argument("--overlap", action="store_true")
-    parser.add_argument("--memory", default="80%", help="the budget for RAM")
-    parser.add_argument("--folder", help="for swap files")
-    parser.add_argument("--steps", type=int, default=7, help=f"after {WARM_UP_STEPS} that warm up")
-    parser.add_argument("--probe", default="256MiB", help="the copy that measures the link")
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    add = parser.add_argument
+    add("--setups", nargs="+", default=["*"], metavar="PATTERN", help="run only these")
+    add("--budgets", nargs="+", metavar="SIZE", help="for the device, in place of the usual four")
+    add("--mode", choices=["planned", "virtual", "host"], default="planned")
+    add("--overlap", action="store_true", help="under every budget")
+    add("--memory", default="80%", help="the budget for RAM")
+    add("--folder", help="for swap files")
+    add("--steps", type=int, default=5, help=f"after {WARM_UP_STEPS} that warm up")
+    add("--seconds", type=float, default=360, help="that the set-ups share (default 360)")
+    add("--probe", default="256MiB", help="the copy that measures the link")
+    add("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     shape = {"width": 2048, "layers": 22, "vocabulary": 32000, "rows": 8, "length": 2048}
     for name, default in shape.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+        add(f"--{name}", type=int, default=default)
     return parser.parse_args(arguments)
 
 
-def main(arguments):
+def main(arguments: list[str]) -> int | str:
     options = parse_options(arguments)
     try:
         device = cuda.current_device()
     except ebbtide.Error as error:
         return f"This benchmark needs an NVIDIA GPU: {error}"
-    name = _native.cuda_devices(cuda.SYSTEM_DRIVER)[device.index][0]
+    name, device_bytes, _ = _native.cuda_devices(cuda.SYSTEM_DRIVER)[device.index]
     probe_bytes = parse_size(options.probe, name="--probe")
     link = _native.measure_link(cuda.SYSTEM_DRIVER, device.index, probe_bytes)
-    print(f"{name}, PyTorch {torch.__version__}, {options.rows * options.length} tokens a step")
-    print(f"link: {link[0] / 1e9:.1f} GB/s to the host, {link[1] / 1e9:.1f} GB/s back", flush=True)
-    plain = measure(options, device)
-    print(
-        f"plain: {plain.seconds:.3f} s a step, peak {format_size(plain.peak_bytes)}, "
-        f"loss {plain.loss:.4f}"
-    )
-    met = [meets_target(options, device, share, plain, link) for share in options.shares]
-    return int(not all(met))
+    print(f"{name}, PyTorch {torch.__version__}, {options.rows * options.length} tokens a step.")
+    print(f"The link moves {link[0] / 1e9:.1f} GB/s to the host, {link[1] / 1e9:.1f} GB/s back.")
+    if name == "Mock GPU":
+        print("This is the rig, so every time is a model and no measurement.")
+    print(f"\n| {' | '.join(COLUMNS)} |\n|{'---|' * len(COLUMNS)}", flush=True)
+    return int(not compare(options, device_bytes))
 
 
 if __name__ == "__main__":

@@ -72,7 +72,10 @@ def panel(model: str, setups: dict[str, list[Outcome]]) -> Iterator[str]:
     costs = {
         name: (peak_mib(runs).median / 1024, Spread.of(step_seconds(runs)))
         for name, runs in setups.items()
+        if not runs[0].slow_disk_rate
     }
+    if not costs:
+        return
     scale = Scale(
         1.1 * max(0.01, *(gib for gib, _ in costs.values())),
         1.12 * max(seconds.most for _, seconds in costs.values()),

@@ -1,8 +1,10 @@
 """What a training run is given and gives back. Only the run's own process imports PyTorch."""
 
+import contextlib
 import statistics
 from dataclasses import dataclass, field
 
+import slow_disk
 from processes import DEEPSPEED_ENVIRONMENT, run_apart
 from setups import Setup, Workload
 
@@ -18,6 +20,7 @@ class Job:
     folder: str
     digests_weights: bool = False
     save_step: str | None = None
+    slow_disk_rate: float = 0  # bytes per second, or 0 for the disk as it is
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Outcome:
     stolen_seconds: float = 0  # from each core, by a virtual machine's host
     disk_write_rate: float = 0  # bytes per second, just after a run under a budget
     disk_read_rate: float = 0
+    slow_disk_rate: float = 0  # in place of those two
     weights: str = ""
 
     @property
@@ -50,7 +54,9 @@ def run(job: Job) -> Outcome:
     environment = DEEPSPEED_ENVIRONMENT.copy() if job.setup.system == "deepspeed" else {}
     if job.setup.returns_memory:
         environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
-    return run_apart(_train, job, environment=environment)
+    rate = job.slow_disk_rate
+    with slow_disk.environment(rate) if rate else contextlib.nullcontext({}) as preload:
+        return run_apart(_train, job, environment=environment | preload)
 
 
 def _train(job: Job) -> Outcome:

@@ -16,6 +16,7 @@ class Workload(NamedTuple):
     allowances_mib: tuple[int, ...]  # the budgets to compare, above the imports
     targets: Targets | None = None  # at some of those
     batch_shape: tuple[int, int] = (2, 512)
+    slow_disk_mib: int | None = None  # the budget that is also tried on the slow disk
 
 
 def _decoder(width: int, mlp_width: int, depth: int, vocabulary: int) -> dict[str, float]:
@@ -29,13 +30,23 @@ def _decoder(width: int, mlp_width: int, depth: int, vocabulary: int) -> dict[st
     }
 
 
+# The slow disk moves this much in the time of one plain step, so that its balance with the cores is
+# the same on every machine.
+SLOW_DISK_BYTES_PER_PLAIN_STEP = 5.7e9
+
 _NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 
 WORKLOADS = {
-    "tiny": Workload("llama", _decoder(128, 256, 2, 256), (256,), batch_shape=(2, 32)),
+    "tiny": Workload(
+        "llama", _decoder(128, 256, 2, 256), (256,), batch_shape=(2, 32), slow_disk_mib=256
+    ),
     "gpt2": Workload("gpt2", _NO_DROPOUT, (800, 1100, 1200, 2400), Targets(1200, 1.0, 1100)),
     "llama-325m": Workload(
-        "llama", _decoder(1024, 2816, 24, 8192), (384, 768, 3072), Targets(768, 1.05, 768)
+        "llama",
+        _decoder(1024, 2816, 24, 8192),
+        (384, 768, 3072),
+        Targets(768, 1.05, 768),
+        slow_disk_mib=768,
     ),
     "llama-2b": Workload("llama", _decoder(2048, 5632, 37, 32000), (2560,)),
     "mixtral-400m": Workload("mixtral", _decoder(768, 1536, 12, 8192), (1024,)),
@@ -61,6 +72,12 @@ class Setup:
     zero3: Zero3 | None = None
     allow_mib: int | None = None  # Ebbtide with None has no session
     overlap: bool = False
+    in_backward: bool = False  # which rules out clipping
+    on_slow_disk: bool = False
+
+    @property
+    def trains_as_plain(self) -> bool:
+        return not self.in_backward
 
 
 PLAIN = Setup("plain", "pytorch")
@@ -80,8 +97,20 @@ def budgeted(allow_mib: int, *, overlap: bool = True) -> Setup:
     return Setup(f"ebbtide-{allow_mib}", "ebbtide", allow_mib=allow_mib, overlap=overlap)
 
 
+def slowed(workload: Workload) -> list[Setup]:
+    if not (allow_mib := workload.slow_disk_mib):
+        return []
+    variants = {"overlap": {"overlap": True}, "in-backward": {"in_backward": True}}
+    return [
+        Setup(
+            f"slow-{allow_mib}-{name}", "ebbtide", allow_mib=allow_mib, on_slow_disk=True, **options
+        )
+        for name, options in variants.items()
+    ]
+
+
 def compared(workload: Workload) -> list[Setup]:
-    return [*PEERS, *map(budgeted, workload.allowances_mib)]
+    return [*PEERS, *map(budgeted, workload.allowances_mib), *slowed(workload)]
 
 
 def targeted(workload: Workload) -> list[Setup]:

@@ -18,7 +18,7 @@ def markdown(results: Results) -> str:
     ]:
         parts += ["### Targets", _table(("Target", "Measured", ""), verdicts)]
     for model, setups in results.training.items():
-        parts += [f"### Training `{model}`", _training(setups)]
+        parts += [f"### Training `{model}`", _training(setups), *_slow_disk(setups)]
     if results.disk:
         parts += ["### The disk queue", _disk(results.disk)]
     if results.update:
@@ -64,6 +64,13 @@ def _training(setups: dict[str, list[Outcome]]) -> str:
         for name, runs in sorted(setups.items(), key=lambda item: -peak_mib(item[1]).median)
     )
     return _table((*header, "Rounds x timed steps"), rows)
+
+
+def _slow_disk(setups: dict[str, list[Outcome]]) -> Iterator[str]:
+    if rates := [
+        r.slow_disk_rate / 1e9 for own in setups.values() for r in own if r.slow_disk_rate
+    ]:
+        yield f"The slow disk moved {Spread.of(rates).text(2, ' GB/s')}."
 
 
 def _disk(contenders: dict[str, list[Rates]]) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from disk import AIO, DIRECTIONS, QUEUE
 from results import OUR_UPDATE, Results, Spread, peak_mib, step_seconds
 from runs import Outcome
-from setups import PLAIN, WORKLOADS, ZERO3_SMALLEST, budgeted
+from setups import PLAIN, WORKLOADS, ZERO3_SMALLEST, budgeted, compared
 
 ASSUMED_DISK_RATE = 1.7e9
 SHARE_OF_ZERO3_MEMORY = 0.5
@@ -74,15 +74,13 @@ def _against_zero3(model: str, setups: dict[str, list[Outcome]]) -> Iterator[Ver
 
 
 def _promises(model: str, setups: dict[str, list[Outcome]]) -> Iterator[Verdict]:
-    runs = [
-        (allow_mib, run)
-        for allow_mib in WORKLOADS[model].allowances_mib
-        for run in setups.get(budgeted(allow_mib).name, ())
-    ]
+    ours = [setup for setup in compared(WORKLOADS[model]) if setup.allow_mib]
+    runs = [(setup, run) for setup in ours for run in setups.get(setup.name, ())]
     if not runs:
         return
-    spare_mib = min(allow_mib - run.peak_mib for allow_mib, run in runs)
+    spare_mib = min(setup.allow_mib - run.peak_mib for setup, run in runs)
     yield Verdict(f"`{model}`: every budget holds", f"{spare_mib} MiB to spare", spare_mib >= 0)
+    runs = [(setup, run) for setup, run in runs if setup.trains_as_plain]
     steps = zip(*(run.losses for _, run in runs), strict=False)
     differing = sum(len(set(losses)) > 1 for losses in steps)
     if len(runs) > 1:
@@ -97,9 +95,11 @@ def _same_work(model: str, setups: dict[str, list[Outcome]]) -> Iterator[Verdict
     """A set-up that skipped a part of the training would be no peer."""
     if PLAIN.name not in setups or len(setups) == 1:
         return
+    others = {setup.name for setup in compared(WORKLOADS[model]) if not setup.trains_as_plain}
     deviation = max(
         abs(loss / wanted - 1)
-        for runs in setups.values()
+        for name, runs in setups.items()
+        if name not in others
         for run in runs
         for loss, wanted in zip(run.losses, setups[PLAIN.name][0].losses, strict=False)
     )

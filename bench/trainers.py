@@ -65,13 +65,17 @@ def with_pytorch(model: torch.nn.Module) -> Trainer:
 
 
 def with_ebbtide(model: torch.nn.Module, job: Job, session: ebbtide.Session | None) -> Trainer:
-    optimizer = ebbtide.AdamW(model.parameters(), lr=LR, overlap=job.setup.overlap)
+    setup = job.setup
+    optimizer = ebbtide.AdamW(
+        model.parameters(), lr=LR, overlap=setup.overlap, in_backward=setup.in_backward
+    )
     if session:
         session.attach(model, optimizer)
 
     def learn(loss: torch.Tensor) -> None:
         loss.backward()
-        optimizer.clip_grad_norm_(MAX_NORM)
+        if not setup.in_backward:
+            optimizer.clip_grad_norm_(MAX_NORM)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -147,7 +151,8 @@ def train(job: Job, between_steps: Callable[[], None] = lambda: None) -> Outcome
         session = None
         if job.setup.allow_mib:
             budget_mib = outcome.imports_mib + job.setup.allow_mib
-            session = ebbtide.Session(budget_mib * MIB, path=job.folder)
+            engine = "threads" if job.slow_disk_rate else "auto"
+            session = ebbtide.Session(budget_mib * MIB, path=job.folder, io_engine=engine)
         torch.manual_seed(0)
         model = model_class(config).train()
         trainer = make_trainer(model, job, session, folder)
@@ -158,8 +163,11 @@ def train(job: Job, between_steps: Callable[[], None] = lambda: None) -> Outcome
         outcome.peak_mib = proc_mib("self/status", "VmHWM") - outcome.imports_mib
         stop.set()
 
-    if session:
-        *_, outcome.disk_write_rate, outcome.disk_read_rate = _native.examine_folder(job.folder)
+    outcome.slow_disk_rate = job.slow_disk_rate
+    if session and not job.slow_disk_rate:
+        *_, outcome.disk_write_rate, outcome.disk_read_rate = _native.examine_folder(
+            os.fsencode(job.folder)
+        )
     if session and job.save_step:
         session.save_trace(f"{job.save_step}.json")
         session.save_picture(f"{job.save_step}.svg")

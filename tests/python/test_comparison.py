@@ -13,11 +13,12 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-def bench(program, folder, *arguments):
+def bench(program, folder, *arguments, hides_programs=True):
+    path = {"PATH": ""} if hides_programs else {}  # fio and the compiler
     return subprocess.run(
         [sys.executable, ROOT / "bench" / program, *arguments],
         cwd=folder,
-        env=os.environ | {"PATH": "", "PYTHONPATH": os.pathsep.join(sys.path)},  # hides fio
+        env=os.environ | path | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,
         timeout=300,
@@ -25,8 +26,8 @@ def bench(program, folder, *arguments):
     )
 
 
-def compare(folder, *arguments):
-    return bench("compare.py", folder, "--results", "results.json", *arguments)
+def compare(folder, *arguments, **options):
+    return bench("compare.py", folder, "--results", "results.json", *arguments, **options)
 
 
 def row(table, start):
@@ -36,12 +37,13 @@ def row(table, start):
 
 @pytest.mark.skipif(importlib.util.find_spec("deepspeed"), reason="DeepSpeed compiles for minutes")
 def test_it_measures_what_is_installed_and_resumes(disk_folder):
-    arguments = ["tiny", "disk", "--setups", "ebbtide-*", "zero3-*", "--folder", disk_folder]
-    arguments += ["--rounds", "1", "--steps", "3"]
+    arguments = ["tiny", "disk", "--setups", "ebbtide-*", "zero3-*", "slow-*"]
+    arguments += ["--folder", disk_folder, "--rounds", "1", "--steps", "3"]
     first = compare(disk_folder, *arguments)
     assert first.returncode == 0, first.stderr
     assert "pip install deepspeed" in first.stderr
     assert "install fio" in first.stderr
+    assert "skipping the slow disk, which needs cc" in first.stderr
     assert row(first.stdout, "`tiny`: every budget holds")[-1] == "met"
     saved = json.loads(Path(disk_folder, "results.json").read_text())
     assert list(saved["training"]["tiny"]) == ["ebbtide-256"]
@@ -69,6 +71,7 @@ def test_it_judges_and_draws_saved_results(tmp_path):
             "plain": runs(7000, 10),
             "ebbtide-768": runs(750, 15.3, disk_write_rate=0.5e9, **traffic),
             "zero3-smallest": runs(1400, 40, losses=[9.0, 8.0, 7.1]),
+            "slow-768-in-backward": runs(760, 20, losses=[9.0, 5.0, 5.0], slow_disk_rate=0.57e9),
         },
     }
     disk = {
@@ -91,11 +94,14 @@ def test_it_judges_and_draws_saved_results(tmp_path):
         "`llama-325m` in 768 MiB: at most 1.05x the disk's floor": ["1.02x", "met"],
         "`llama-325m` in 768 MiB: half": ["0.54 of the memory, 2.61x", "**missed**"],
         "`llama-325m`: every set-up's losses": ["1.4286%", "**missed**"],
+        "`llama-325m`: every budget holds": ["8 MiB to spare", "met"],
         "At least the write rate": ["1.50x", "met"],
         "At least the read rate": ["0.50x", "**missed**"],
         "The update in fp32": ["1.50x", "met"],
     }
     assert {target: row(done.stdout, target) for target in verdicts} == verdicts
+    assert row(done.stdout, "`slow-768-in-backward`")[2] == "2.00x"
+    assert "The slow disk moved 0.57 GB/s." in done.stdout
     assert done.stdout in page.read_text()
     assert page.read_text().count("### Targets") == 1
 
@@ -104,6 +110,16 @@ def test_it_judges_and_draws_saved_results(tmp_path):
     assert (len(gpt2), len(llama)) == (4, 3)
     ours, zero3, plain = (float(mark.get("cy")) for mark in llama)  # from left to right
     assert zero3 < ours < plain
+
+
+@pytest.mark.thorough
+def test_the_slow_disk_follows_the_speed_of_plain(disk_folder):
+    arguments = ["tiny", "--setups", "plain", "slow-*", "--folder", disk_folder]
+    done = compare(disk_folder, *arguments, "--rounds", "1", "--steps", "3", hides_programs=False)
+    assert done.returncode == 0, done.stderr
+    saved = json.loads(Path(disk_folder, "results.json").read_text())["training"]["tiny"]
+    (plain,), (slow,) = saved["plain"], saved["slow-256-overlap"]
+    assert slow["slow_disk_rate"] == pytest.approx(5.7e9 / plain["step_seconds"][-1])
 
 
 @pytest.mark.thorough
