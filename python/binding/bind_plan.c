@@ -38,6 +38,7 @@ static int parse_options(PyObject *tuple, void *result) {
     }
     memcpy(options->tiers, tiers, ebb_min((size_t)tier_bytes, sizeof options->tiers));
     options->tier_count = (size_t)tier_bytes / sizeof(ebb_tier);
+    options->has_duplex_link = options->tier_count == EBB_LEVEL_COUNT;
     return 1;
 }
 

@@ -48,12 +48,13 @@ static PyObject *report(PyObject *Py_UNUSED(module), PyObject *arguments) {
     EBB_PARSE_WITH_CALLER("")
     EBB_WITHOUT_GIL(ebb_sched_report(caller.sched, &got));
     return Py_BuildValue(
-        "{sKsKsKsKsKsKsKsKsKsKsKsKsKsKsdsdsdsNsNsNs(NNNN)sdsdsKsN}", FIELD(got, budget_bytes),
+        "{sKsKsKsKsKsKsKsKsKsKsKsKsKsKsKsKsdsdsdsNsNsNs(NNNN)sdsdsKsN}", FIELD(got, budget_bytes),
         FIELD(got, peak_bytes), FIELD(got, peak_reserved_bytes), FIELD(got, margin_bytes),
         FIELD(got, needed_bytes), FIELD(got, pinned_bytes),
         NUMBER("peak_pinned_bytes", got.pinned_peak_bytes),
         NUMBER("peak_pageable_bytes", got.pageable_peak_bytes), FIELD(got, swap_bytes),
-        FIELD(got, steps), FIELD(got, missed_bytes), FIELD(got, overshoots), FIELD(got, state_mode),
+        FIELD(got, steps), FIELD(got, missed_bytes), FIELD(got, overshoots),
+        FIELD(got, recomputed_bytes), FIELD(got, resting_steps), FIELD(got, state_mode),
         FIELD(got, favoured_mode), "stall_seconds", (double)got.stall_ns / 1e9,
         "to_host_bytes_per_second", got.to_host_bytes_per_s, "to_device_bytes_per_second",
         got.to_device_bytes_per_s, "planned", PyBool_FromLong(got.planned), "swap_in_memory",

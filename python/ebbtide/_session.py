@@ -101,7 +101,7 @@ class Session:
         except BaseException:
             _native.close_session()
             raise
-        self._recomputer = Recomputer(self._tracker.hooks)
+        self._recomputer = Recomputer(self._tracker.recomputation, self._tracker.hooks)
         self._final_report: Report | None = None
         Session._latest = self
 
@@ -141,6 +141,7 @@ class Session:
         for chunk in chunks:
             parallel.check_supported(chunk)
             memory.check_model(chunk)
+        memory.wake()
         tracker.finish_updates()
         self._place(policy and parallel.for_pipeline(policy, len(chunks), stages), chunks)
         tracker.graphs.hook(whole.modules())
@@ -163,7 +164,8 @@ class Session:
             self._tracker.rules.pop(module, None)
         self._tracker.rules.update(placement.rules)
         for chunk in chunks:
-            self._recomputer.choose(chunk, placement.recomputed)
+            self._recomputer.choose(chunk, placement.recomputed, if_it_pays=placement.is_planned)
+        self._tracker.recomputes_by_hand = self._recomputer.reruns_by_hand
         for moe_layer, level in placement.moe_levels.items():
             moe_layer.memory_level = level
         if policy is not None:

@@ -88,8 +88,12 @@ static inline ebb_flow *ebb_draft_flow(const ebb_draft *draft, int32_t point) {
 
 /* What all the transfers of a point take. */
 static inline double ebb_draft_link_ns(const ebb_draft *draft, const ebb_flow *flow) {
-    return 1e9 * ((double)flow->needed_bytes / draft->link->read_bytes_per_s +
-                  (double)flow->written_bytes / draft->link->write_bytes_per_s);
+    double read_ns = 1e9 * (double)flow->needed_bytes / draft->link->read_bytes_per_s;
+    double write_ns = 1e9 * (double)flow->written_bytes / draft->link->write_bytes_per_s;
+    if (draft->options->has_duplex_link && draft->link == &draft->options->tiers[1]) {
+        return read_ns > write_ns ? read_ns : write_ns;
+    }
+    return read_ns + write_ns;
 }
 
 static inline bool ebb_move_writes(const ebb_move *move) {

@@ -13,7 +13,7 @@ enum {
 };
 
 /* Tiers are listed fastest first, and computing happens in the first. The rates are those between
- * a tier and the first; reads and writes share that link. */
+ * a tier and the first; reads and writes share that link, unless it is duplex. */
 typedef struct ebb_tier {
     uint64_t capacity_bytes;
     double read_bytes_per_s;
@@ -31,6 +31,7 @@ typedef struct ebb_plan_options {
     size_t tier_count;
     uint64_t margin_bytes; /* kept free in the first tier, at the points where that is possible */
     ebb_strategy strategy;
+    bool has_duplex_link; /* to the second tier: it has a lane for each direction */
 } ebb_plan_options;
 
 typedef enum ebb_action_kind {

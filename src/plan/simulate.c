@@ -380,6 +380,7 @@ static ebb_status run_step(simulation *sim) {
 
 static ebb_status set_up(simulation *sim) {
     const ebb_trace *trace = sim->timeline->trace;
+    sim->links[1].is_duplex = sim->options->has_duplex_link;
     for (size_t tier = 1; tier < sim->options->tier_count; tier++) {
         sim->ns_per_byte[tier][EBB_READ] = 1e9 / sim->options->tiers[tier].read_bytes_per_s;
         sim->ns_per_byte[tier][EBB_WRITE] = 1e9 / sim->options->tiers[tier].write_bytes_per_s;

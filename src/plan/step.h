@@ -12,6 +12,7 @@ typedef struct ebb_sample {
     uint64_t written_bytes;
     uint64_t unmovable_bytes;
     uint64_t resident_bytes[EBB_ROLE_COUNT]; /* in the first tier, those in flight included */
+    uint64_t recomputed_bytes;               /* during the point */
 } ebb_sample;
 
 typedef struct ebb_step_trace {

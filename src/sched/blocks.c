@@ -47,7 +47,7 @@ bool ebb_sched_is_resident(const ebb_sched *sched, ebb_span span) {
 
 static void trace_each_piece(ebb_sched *sched, ebb_block *block, ebb_access access) {
     EBB_EACH_PIECE (piece, ebb_whole_span(block)) {
-        if (sched->is_open && sched->training && !piece->stays_below) {
+        if (sched->is_open && sched->training && !sched->rest.is_on && !piece->stays_below) {
             ebb_tracer_begin_use(&sched->tracer, piece, access);
         }
     }

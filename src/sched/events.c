@@ -109,7 +109,9 @@ ebb_status ebb_sched_save(ebb_sched *sched, void *stream, ebb_range range, bool 
 static ebb_status restore(ebb_sched *sched, ebb_saved *saved, ebb_hold **hold) {
     EBB_TRY(sched->memory->check_saved ? sched->memory->check_saved(sched, saved->span) : EBB_OK);
     EBB_TRY(ebb_hold_create(sched, 1, hold));
-    uint64_t point = ebb_reach_point(sched, EBB_POINT_RESTORE, saved->span.block->name);
+    uint64_t point = sched->activity == EBB_FORWARD
+                         ? 0
+                         : ebb_reach_point(sched, EBB_POINT_RESTORE, saved->span.block->name);
     ebb_hold_add(sched, *hold, saved->span, false);
     if (ebb_hold_request(sched, *hold, point)) {
         ebb_look_past_saved(sched, saved);

@@ -32,7 +32,8 @@ struct ebb_saved {
 
 static inline bool ebb_has_points(const ebb_sched *sched) {
     ebb_activity least = sched->memory->needs_notice ? EBB_AWAITING_BACKWARD : EBB_EVALUATING;
-    return sched->is_open && sched->activity >= least && ebb_sched_on_model_thread(sched);
+    return sched->is_open && !sched->rest.is_on && sched->activity >= least &&
+           ebb_sched_on_model_thread(sched);
 }
 
 static inline bool ebb_is_tracing(const ebb_sched *sched) {
@@ -120,6 +121,16 @@ void ebb_follow_plan(ebb_sched *sched, uint64_t point_name);
 
 /* With the step that just ended as the previous trace. */
 void ebb_renew_plan(ebb_sched *sched);
+
+static inline size_t ebb_planned_limit_bytes(const ebb_sched *sched) {
+    return ebb_excess(sched->options.tiers[0].capacity_bytes, sched->options.margin_bytes);
+}
+
+/* recompute.c and rest.c. Both are renewed after the plan, given the peak of the step. */
+
+void ebb_renew_choices(ebb_sched *sched, size_t peak_bytes);
+void ebb_forget_choices(ebb_sched *sched);
+void ebb_renew_rest(ebb_sched *sched, size_t peak_bytes);
 
 /* lookahead.c: fetching ahead where no plan says what comes next */
 

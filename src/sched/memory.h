@@ -142,6 +142,34 @@ typedef struct ebb_progress {
     size_t lent_bytes;      /* sent away against it in this step, and to be fetched back */
 } ebb_progress;
 
+/* What is recomputed. */
+typedef struct ebb_choice {
+    ebb_map keys;
+    uint64_t next_step; /* that may make offers */
+    bool has_asked;     /* this step, for them */
+    size_t pause_steps;
+    size_t ample_steps; /* in a row, that would have fitted without recomputing */
+    size_t patience_steps;
+    size_t step_bytes;
+    uint64_t total_bytes;
+} ebb_choice;
+
+/*   is_on  =>  has_begun, and not is_recording */
+typedef struct ebb_rest {
+    bool is_allowed; /* the readings are those of a whole step that moved nothing */
+    bool has_begun;  /* these three are of this step */
+    bool is_recording;
+    bool is_on;
+    struct ebb_reading *readings;
+    size_t count;
+    size_t next;
+    size_t peak_bytes;      /* of the step on record */
+    size_t seen_peak_bytes; /* of this one, by the memory */
+    size_t start_bytes;     /* of this pass */
+    size_t start_pass_bytes;
+    uint64_t steps;
+} ebb_rest;
+
 struct ebb_sched {
     pthread_mutex_t lock;
     _Atomic(ebb_notice *) inbox;
@@ -194,6 +222,8 @@ struct ebb_sched {
     ebb_tracer previous;
     ebb_plan_options options; /* for the previous trace */
     ebb_progress progress;
+    ebb_choice choice;
+    ebb_rest rest;
 };
 
 static inline bool ebb_sched_is_inside(const ebb_sched *sched) {

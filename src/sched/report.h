@@ -52,8 +52,10 @@ typedef struct ebb_report {
     uint64_t steps;
     uint64_t stall_ns;     /* that computing has waited for transfers */
     uint64_t missed_bytes; /* fetched at their use, which nothing had foreseen */
-    uint64_t overshoots;   /* by what the user's code did between two hooks */
-    bool planned;          /* the next step has a plan; else it pages on demand */
+    uint64_t recomputed_bytes;
+    uint64_t resting_steps;
+    uint64_t overshoots; /* by what the user's code did between two hooks */
+    bool planned;        /* the next step has a plan; else it pages on demand */
     bool swap_in_memory;
     ebb_role_counts roles[EBB_ROLE_COUNT];
 

@@ -10,6 +10,7 @@
 #ifndef EBB_SCHED_SCHED_H
 #define EBB_SCHED_SCHED_H
 
+#include "plan/regions.h"
 #include "plan/step.h"
 #include "sched/report.h"
 
@@ -81,8 +82,51 @@ ebb_status ebb_sched_hold(ebb_sched *sched, void *stream, uint64_t key, const eb
 ebb_status ebb_sched_save(ebb_sched *sched, void *stream, ebb_range range, bool offload,
                           size_t layer, ebb_saved **saved);
 
-/* A point. Holds a saved range for reading, any number of times. */
+/* A point, except in forward. Holds a saved range for reading, any number of times. */
 ebb_status ebb_sched_restore(ebb_sched *sched, void *stream, ebb_saved *saved, ebb_hold **hold);
+
+/* ---- Recomputation ----
+ * The caller does it. In forward it offers what it could drop, and from the next step on it drops
+ * what has been chosen. */
+
+typedef struct ebb_offer {
+    uint64_t key; /* not 0, and the same in every step */
+    /* An operator that makes what has just been saved. Any of its sources may be NULL. */
+    const ebb_saved *made;
+    const ebb_saved *sources[EBB_MOST_SOURCES];
+    uint64_t cost_ns;
+    size_t scratch_bytes;
+    size_t first_point; /* without `made`: a rerun of all since this point */
+    size_t kept_bytes;  /* the inputs that are saved only for this */
+} ebb_offer;
+
+size_t ebb_sched_next_point(ebb_sched *sched);
+void ebb_sched_offer(ebb_sched *sched, const ebb_offer *offer);
+
+/* Before a forward pass. Returns how many keys are chosen, and whether it should make offers. */
+size_t ebb_sched_choices(ebb_sched *sched, uint64_t *keys, size_t capacity, bool *offers);
+
+/* In place of ebb_sched_save(), for what is dropped: later points then keep their names. */
+ebb_status ebb_sched_skip_save(ebb_sched *sched, void *stream);
+
+void ebb_sched_note_recomputed(ebb_sched *sched, size_t size_bytes);
+
+/* ---- Rest ---- */
+
+typedef enum ebb_vigil {
+    EBB_AWAKE,     /* no more check-ins are wanted in this pass */
+    EBB_RECORDING, /* awake too, but they are */
+    /* Until the step ends or a check-in says otherwise, the caller need not announce what it uses
+     * and saves. It holds all weights instead, and wakes the scheduler before an evaluation. */
+    EBB_RESTING
+} ebb_vigil;
+
+/* On a device: at the start of each forward pass of a step, and at the same few places within. */
+ebb_status ebb_sched_check_in(ebb_sched *sched, void *stream, uint64_t key, bool begins_pass,
+                              ebb_vigil *vigil);
+
+/* Ends the rest, if there is one. */
+void ebb_sched_wake(ebb_sched *sched);
 
 /* ---- Tasks ---- */
 

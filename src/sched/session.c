@@ -27,7 +27,7 @@ void ebb_sched_close(ebb_sched *sched) {
     sched->era++;
     sched->is_open = false;
     sched->activity = EBB_IDLE;
-    sched->progress.on_plan = false;
+    sched->progress.on_plan = sched->rest.is_on = false;
 }
 
 void ebb_sched_forget(ebb_sched *sched) {
@@ -47,6 +47,8 @@ void ebb_sched_forget(ebb_sched *sched) {
     ebb_tracer_free(&sched->tracer);
     ebb_tracer_free(&sched->previous);
     ebb_plan_free(&sched->progress.plan);
+    ebb_map_free(&sched->choice.keys);
+    free(sched->rest.readings);
     size_t lasting_bytes = offsetof(ebb_sched, is_open);
     memset((char *)sched + lasting_bytes, 0, sizeof *sched - lasting_bytes);
 }
@@ -75,6 +77,7 @@ static ebb_status set_policy(ebb_sched *sched, ebb_policy policy) {
     }
     sched->policy = policy;
     sched->state_placed = false;
+    ebb_forget_choices(sched);
     ebb_sched_place_state(sched);
     return EBB_OK;
 }
@@ -112,6 +115,8 @@ void ebb_sched_report(ebb_sched *sched, ebb_report *report) {
     }
     report->took_the_norm = !sched->norm_unused;
     report->missed_bytes = sched->missed_bytes;
+    report->recomputed_bytes = sched->choice.total_bytes;
+    report->resting_steps = sched->rest.steps;
     report->planned = sched->progress.exists;
     report->state_mode = sched->policy.state_mode;
     memcpy(report->roles, sched->roles, sizeof report->roles);

@@ -77,7 +77,7 @@ static ebb_status change_activity(ebb_sched *sched, ebb_activity activity) {
     sched->activity = ends_evaluation ? sched->after_evaluation : activity;
     sched->evaluated |= ends_evaluation;
     ebb_keep_briefly(sched, NULL);
-    if (!sched->is_open || !sched->training) {
+    if (!sched->is_open || !sched->training || sched->rest.is_on) {
         return EBB_OK;
     }
     if (!sched->memory->needs_notice) {
@@ -131,7 +131,7 @@ static void count_step(ebb_sched *sched) {
     sched->steps++;
 }
 
-static void turn_step(ebb_sched *sched) {
+static void turn_trace(ebb_sched *sched) {
     complete_trace(sched);
     ebb_tracer_free(&sched->previous);
     sched->previous = sched->tracer;
@@ -141,6 +141,22 @@ static void turn_step(ebb_sched *sched) {
     }
     (void)open_point(sched, EBB_POINT_STEP_START, 0, true);
     ebb_renew_plan(sched);
+}
+
+/* A step at rest leaves the trace and the plan as they are. */
+static void turn_step(ebb_sched *sched) {
+    size_t peak_bytes = sched->rest.seen_peak_bytes;
+    if (sched->rest.is_on) {
+        ebb_tracer_free(&sched->tracer);
+        (void)ebb_trace_point(sched, EBB_POINT_STEP_START, 0);
+        sched->progress.next_point = 0;
+        sched->rest.steps++;
+    } else {
+        turn_trace(sched);
+        peak_bytes = ebb_tracer_peak_bytes(&sched->previous);
+    }
+    ebb_renew_rest(sched, peak_bytes);
+    ebb_renew_choices(sched, peak_bytes);
     count_step(sched);
     sched->has_run = false;
     sched->anchor = 0;
@@ -157,7 +173,7 @@ static ebb_status end_step(ebb_sched *sched) {
     }
     sched->memory->settle(sched);
     /* A second optimizer's step is part of the same cycle. */
-    if (sched->has_run && !ebb_sched_has_failed(sched)) {
+    if ((sched->has_run || sched->rest.is_on) && !ebb_sched_has_failed(sched)) {
         turn_step(sched);
     }
     return ebb_sched_has_failed(sched) ? EBB_OK : sched->memory->check_budget(sched);

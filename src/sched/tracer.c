@@ -28,13 +28,17 @@ static void put(ebb_tracer *tracer, ebb_map *map, uint64_t key, size_t value) {
     tracer->spoiled = tracer->spoiled || ebb_map_put(map, key, value) != EBB_OK;
 }
 
+uint64_t ebb_tracer_take_name(ebb_tracer *tracer, uint64_t key) {
+    size_t occurrence = ebb_map_get(&tracer->occurrences, key) + 1;
+    put(tracer, &tracer->occurrences, key, occurrence);
+    return ebb_hash(key, occurrence);
+}
+
 uint64_t ebb_tracer_add_point(ebb_tracer *tracer, uint64_t key, ebb_phase phase,
                               ebb_sample sample) {
     tracer->spoiled |= tracer->points.count == MOST_POINTS;
-    size_t occurrence = ebb_map_get(&tracer->occurrences, key) + 1;
-    uint64_t name = ebb_hash(key, occurrence);
+    uint64_t name = ebb_tracer_take_name(tracer, key);
     ebb_point point = {.unmovable_bytes = sample.unmovable_bytes, .phase = phase};
-    put(tracer, &tracer->occurrences, key, occurrence);
     append(tracer, &tracer->points, &point, sizeof point);
     append(tracer, &tracer->samples, &sample, sizeof sample);
     put(tracer, &tracer->point_by_name, name, tracer->points.count);
@@ -116,6 +120,24 @@ void ebb_tracer_fix_fetch(ebb_tracer *tracer, const ebb_piece *piece, size_t lay
     }
 }
 
+void ebb_tracer_add_region(ebb_tracer *tracer, const ebb_region *region) {
+    append(tracer, &tracer->regions, region, sizeof *region);
+}
+
+size_t ebb_tracer_peak_bytes(const ebb_tracer *tracer) {
+    const ebb_point *points = tracer->points.items;
+    const ebb_sample *samples = tracer->samples.items;
+    size_t peak_bytes = 0;
+    for (size_t i = 0; i < tracer->points.count; i++) {
+        size_t size_bytes = points[i].unmovable_bytes;
+        for (int role = 0; role < EBB_ROLE_COUNT; role++) {
+            size_bytes += samples[i].resident_bytes[role];
+        }
+        peak_bytes = ebb_max(peak_bytes, size_bytes);
+    }
+    return peak_bytes;
+}
+
 ebb_trace ebb_tracer_trace(const ebb_tracer *tracer) {
     return (ebb_trace){.points = tracer->points.items,
                        .pieces = tracer->pieces.items,
@@ -131,6 +153,7 @@ void ebb_tracer_free(ebb_tracer *tracer) {
     free(tracer->pieces.items);
     free(tracer->piece_names.items);
     free(tracer->uses.items);
+    free(tracer->regions.items);
     ebb_map_free(&tracer->point_by_name);
     ebb_map_free(&tracer->piece_by_name);
     ebb_map_free(&tracer->point_by_layer);

@@ -4,6 +4,7 @@
 #define EBB_SCHED_TRACER_H
 
 #include "base/map.h"
+#include "plan/regions.h"
 #include "plan/step.h"
 #include "sched/piece.h"
 
@@ -26,6 +27,7 @@ typedef struct ebb_tracer {
     ebb_array pieces;      /* ebb_traced_piece */
     ebb_array piece_names; /* ebb_piece_name */
     ebb_array uses;        /* ebb_use */
+    ebb_array regions;     /* ebb_region */
     ebb_map point_by_name; /* these three hold 1 + the index */
     ebb_map piece_by_name;
     ebb_map point_by_layer; /* where backward entered it */
@@ -34,7 +36,10 @@ typedef struct ebb_tracer {
     bool spoiled;
 } ebb_tracer;
 
-/* Starts the next point and returns its name: the same for the same occurrence of a key. */
+/* The same for the same occurrence of a key in any step. */
+uint64_t ebb_tracer_take_name(ebb_tracer *tracer, uint64_t key);
+
+/* Starts the next point, and returns the name that it has taken. */
 uint64_t ebb_tracer_add_point(ebb_tracer *tracer, uint64_t key, ebb_phase phase, ebb_sample sample);
 
 /* The current point, or NULL if there is none. */
@@ -63,6 +68,11 @@ void ebb_tracer_end_use(ebb_tracer *tracer, ebb_piece *piece);
 /* Backward is in `layer`, and uses the piece. Its fetch began `distance` layers earlier. */
 void ebb_tracer_fix_fetch(ebb_tracer *tracer, const ebb_piece *piece, size_t layer,
                           size_t distance);
+
+void ebb_tracer_add_region(ebb_tracer *tracer, const ebb_region *region);
+
+/* The most that was in the first tier at once. */
+size_t ebb_tracer_peak_bytes(const ebb_tracer *tracer);
 
 /* Valid until the tracer next changes. */
 ebb_trace ebb_tracer_trace(const ebb_tracer *tracer);

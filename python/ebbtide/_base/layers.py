@@ -1,6 +1,7 @@
 """Reads a model's structure: its layers, their MLPs, and the tensors that each module uses."""
 
 import enum
+import functools
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,10 +41,15 @@ def is_known_code(function: object) -> bool:
     return home_of(function).partition(".")[0] in _KNOWN_PACKAGES
 
 
+_is_known_method = functools.lru_cache(1024)(is_known_code)
+
+
 def runs_unknown_code(module: nn.Module) -> bool:
     """Whether its own forward or hooks may do anything, such as write to a weight with no trace."""
-    hooks = (hook for table in torch_private.forward_hooks(module) for hook in table.values())
-    return not all(map(is_known_code, (module.forward, *hooks)))
+    before, after = torch_private.forward_hooks(module)
+    if not (before or after or "forward" in vars(module)):
+        return not _is_known_method(type(module).forward)
+    return not all(map(is_known_code, (module.forward, *before.values(), *after.values())))
 
 
 def own_tensors(module: nn.Module) -> list[torch.Tensor]:

@@ -47,6 +47,14 @@ class Activity(enum.IntEnum):
     UPDATING = 5
 
 
+class Vigil(enum.IntEnum):
+    """ebb_vigil"""
+
+    AWAKE = 0
+    RECORDING = 1
+    RESTING = 2
+
+
 def is_ordinary(value: object) -> TypeGuard[torch.Tensor]:
     """Whether this is a tensor whose elements are simply bytes, on whatever device."""
     return (

@@ -66,8 +66,15 @@ BACKEND_SELECT = _C.DispatchKey.BackendSelect
 schema, operator_name = attrgetter("_schema"), attrgetter("_opname")
 destroy_library = methodcaller("_destroy")
 is_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
+no_autocast = _C._DisableAutocast
+uses_mkldnn, use_mkldnn = _C._get_mkldnn_enabled, _C._set_mkldnn_enabled
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+
+
+def has_modes() -> bool:
+    return bool(_C._len_torch_dispatch_stack() or _C._len_torch_function_stack())
+
 
 # Operators
 
@@ -114,6 +121,17 @@ INTERNAL_HOOK_MARKS = {"_checkpoint_internal": True, "_user_hooks": None}
 #: PyTorch's thread-local state. Unlike Python's, it goes along to autograd's threads.
 put_in_tls, is_in_tls, get_from_tls = _C._stash_obj_in_tls, _C._is_key_in_tls, _C._get_obj_in_tls
 remove_from_tls = _optional("_remove_obj_from_tls")
+gelu_approximation = attrgetter("_saved_approximate")
+
+
+def packed_by(node: Any, name: str) -> object:
+    """What a pack hook gave for one of a node's inputs. None if the node has not saved it."""
+    return getattr(getattr(node, f"_raw_saved_{name}", None), "data", None)
+
+
+def result_dtype(node: Any, index: int = 0) -> torch.dtype:
+    dtype: torch.dtype = node._input_metadata[index].dtype
+    return dtype
 
 
 def in_backward() -> bool:
@@ -224,6 +242,8 @@ def no_grad_cell(outer: Any) -> Any:
 # CUDA
 
 raw_stream = _optional("_cuda_getCurrentRawStream")
+memory_stats = _optional("_cuda_memoryStats")
+reset_memory_peaks = _optional("_cuda_resetPeakMemoryStats")
 memory_fraction = _optional("_cuda_getMemoryFraction")
 set_memory_fraction = _optional("_cuda_setMemoryFraction")
 configure_allocator = _optional("_accelerator_setAllocatorSettings")

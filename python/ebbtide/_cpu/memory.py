@@ -1,8 +1,8 @@
 """The memory of a model that computes on the CPU. Its tiers are RAM and disk."""
 
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeGuard
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 
@@ -16,6 +16,7 @@ from .._base.tensors import (
     Activity,
     Layout,
     Role,
+    Vigil,
     byte_range,
     has_other_holders,
     is_dense,
@@ -31,6 +32,8 @@ from . import allocator
 from .arrays import LiveArrays
 from .saved import Copier, HostStored
 
+_Result = TypeVar("_Result")
+
 # State is named by a count: unlike a gradient, it is not made anew in every step.
 _state_keys = itertools.count(1)
 
@@ -40,10 +43,14 @@ class CpuMemory:
 
     notices_writes = True
     has_backward_thread = False
+    is_resting = False
 
     def __init__(self) -> None:
         self._hooked = allocator.hook_failure() is None
         self._store = HostStored if self._hooked else Copier().store
+
+    def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        return function(RAM, *arguments)
 
     def check_model(self, model: torch.nn.Module) -> None:
         for name, parameter in model.named_parameters():
@@ -128,6 +135,9 @@ class CpuMemory:
         _native.vacate(size_bytes)  # before training starts, the allocator cannot evict weights
         self.begin(Activity.AWAITING_BACKWARD)  # what is made while idle may be born on disk
 
+    def make_room(self, size_bytes: int) -> None:
+        """The allocator does."""
+
     def keep(self, tensors: Iterable[object]) -> None:
         storages = {storage_address(t): t.untyped_storage() for t in filter(is_movable, tensors)}
         for storage in storages.values():
@@ -138,6 +148,12 @@ class CpuMemory:
 
     def begin(self, activity: Activity, claim: bool = False) -> None:
         _native.begin(RAM, activity, claim)
+
+    def check_in(self, key: int, *, begins_pass: bool) -> Vigil:
+        return Vigil.AWAKE  # beside a CPU's own computing, the hooks cost little
+
+    def wake(self) -> None:
+        """It never rests."""
 
     def end_step(self) -> None:
         _native.end_step(RAM)

@@ -22,10 +22,10 @@ def stream(device: torch.device) -> int:
 
 def usage(device: torch.device) -> tuple[int, int, int, int]:
     """What is allocated now and the most since the last call, and the same of the reserve."""
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    stats = torch_private.memory_stats(device.index)
     allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
     if allocated["peak"] > allocated["current"] or reserved["peak"] > reserved["current"]:
-        torch.cuda.reset_peak_memory_stats(device)
+        torch_private.reset_memory_peaks(device.index)
     return allocated["current"], allocated["peak"], reserved["current"], reserved["peak"]
 
 

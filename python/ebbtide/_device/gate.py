@@ -126,11 +126,22 @@ class Hold:
             if not write:
                 self._loan.watch(tensor, block)
 
+    def end_now(self) -> None:
+        """The caller has seen to the views that were taken meanwhile."""
+        if loan := self._close():
+            loan.end()
+
     def __del__(self) -> None:
-        if self._loan is not None and self._loan.blocks:
-            for tensor, block in self._opened:
-                _gate_or_release(tensor, block)
-            self._scheduler.end_later(self._loan)
+        if loan := self._close():
+            self._scheduler.end_later(loan)
+
+    def _close(self) -> Loan | None:
+        loan, self._loan = self._loan, None
+        if loan is None or not loan.blocks:
+            return None
+        for tensor, block in self._opened:
+            _gate_or_release(tensor, block)
+        return loan
 
 
 def _call_with_elements(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -3,9 +3,9 @@
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from .._base.errors import Error
 from .._base.patches import replaced
 from .._base.ranks import is_dtensor
 from .._base.sizes import format_size, parse_size
-from .._base.tensors import Activity, Layout, Role, is_dense, is_ordinary, is_plain
+from .._base.tensors import Activity, Layout, Role, Vigil, is_dense, is_ordinary, is_plain
 from .._base.torch_private import export_tracer
 from .._cpu.memory import CpuMemory
 from .._pager import paging
@@ -27,6 +27,7 @@ from . import arrival, caching, cuda, pretrained, second_order, sliced
 from .blocks import ACTIVATION, Block, Loan, Scheduler, block_of
 from .contents import Contents, absent
 from .gate import Hold, can_gate, gate, is_gated
+from .rest import Rest
 
 #: EBB_DEVICE_SMALLEST_BYTES: a smaller transfer is mostly latency.
 SMALLEST_BYTES = 512 << 10
@@ -36,9 +37,12 @@ PINNED_BYTES = 0
 
 _OLDEST_TORCH = "2.11.0.dev0"
 _state_keys = itertools.count(1)
+_Result = TypeVar("_Result")
 
 
 class _Kept:
+    handle = None
+
     def __init__(self, tensor: torch.Tensor) -> None:
         self._storage = tensor.untyped_storage()
 
@@ -50,12 +54,12 @@ class _Saved:
     def __init__(self, block: Block, *, offload: bool, layer: int) -> None:
         self._block = block
         block.scheduler.settle()
-        self._handle = block.scheduler.call(_native.save, block.range(), offload, layer)
+        self.handle = block.scheduler.call(_native.save, block.range(), offload, layer)
 
     def fetch(self, layout: Layout) -> torch.Tensor:
         block, scheduler = self._block, self._block.scheduler
         scheduler.settle()
-        hold = scheduler.call(_native.restore, self._handle)
+        hold = scheduler.call(_native.restore, self.handle)
         view = layout.on(block.contents.storage)  # first, or another thread would end the loan
         if scheduler.is_paging and (block.is_let_go or block.role != ACTIVATION):
             scheduler.end_later(Loan(hold, [block]))
@@ -67,6 +71,8 @@ class DeviceMemory:
 
     notices_writes = False
     has_backward_thread = True
+    is_resting = False
+    _rest: Rest | None = None
 
     def __init__(self, device_memory: Size, *, margin_bytes: int, disk: Sequence[object]) -> None:
         parse_size(device_memory, name="device_memory")
@@ -110,6 +116,9 @@ class DeviceMemory:
         if self._scheduler is None:
             raise Error("this session is closed")
         return self._scheduler
+
+    def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        return self.scheduler.call(function, *arguments)
 
     def check_model(self, model: nn.Module) -> None:
         for name, parameter in model.named_parameters():
@@ -255,6 +264,11 @@ class DeviceMemory:
     def expect_unmovable(self, size_bytes: int) -> None:
         self._make_room(size_bytes)
 
+    def make_room(self, size_bytes: int) -> None:
+        if not self.is_resting:
+            self.scheduler.settle()
+            self.scheduler.call(_native.device_make_room, size_bytes)
+
     def keep(self, tensors: Iterable[object]) -> None:
         """Only DTensors ask for this, and those are refused."""
 
@@ -269,9 +283,35 @@ class DeviceMemory:
                 )
             self.scheduler.unpin()
         self.scheduler.settle(thoroughly=True)
+        if activity is Activity.EVALUATING:
+            self.wake()
         self.scheduler.call(_native.begin, activity)
 
+    def check_in(self, key: int, *, begins_pass: bool) -> Vigil:
+        vigil = Vigil(self.scheduler.call(_native.check_in, key, begins_pass))
+        if vigil is not Vigil.RESTING:
+            self.wake()
+        elif self._rest is None:
+            self._rest, self.is_resting = Rest(self.scheduler), True
+        return vigil
+
+    def wake(self) -> None:
+        if self._rest is not None:
+            gradients = [(t.grad, id(t)) for t in self._rest.tensors if t.is_leaf]
+            self.scheduler.call(_native.wake)
+            self._end_rest()
+            for gradient, key in gradients:
+                if self.is_movable(gradient) and torch_private.view_base(gradient) is None:
+                    self.declare(gradient, Role.GRADIENT, key)
+            self._make_room(0)
+
+    def _end_rest(self) -> None:
+        if self._rest is not None:
+            self._rest.end()
+        self._rest, self.is_resting = None, False
+
     def end_step(self) -> None:
+        self._end_rest()
         self.scheduler.unpin()
         self.scheduler.settle(thoroughly=True)
         self.scheduler.call(_native.end_step)
@@ -335,6 +375,7 @@ class DeviceMemory:
     def close(self) -> None:
         scheduler, self._scheduler = self.scheduler, None
         try:
+            self._end_rest()
             scheduler.close()
             if not (scheduler.updates or scheduler.is_paging):
                 sliced.bring_back([block for block in scheduler.live_blocks() if block.is_sliced])

@@ -88,13 +88,17 @@ class BackwardWatcher:
         if parameter is None:
             return
         gradient, key = parameter.grad, id(parameter)
+        if self._memory.is_resting and (gradient is None or type(gradient) is torch.Tensor):
+            return
         self._pending.finish_for([gradient])
         if self._memory.is_movable(gradient) and self.declare(gradient, key):
             self._accumulating[key] = self._memory.hold([gradient], key=key, write=True)
 
     def _after_accumulating(self, parameter: torch.Tensor) -> None:
         gradient, key = parameter.grad, id(parameter)
-        self._accumulating.pop(key, None)
+        was_paged = self._accumulating.pop(key, None) is not None
+        if self._memory.is_resting and not was_paged:
+            return
         if self._memory.is_movable(gradient) and _is_own(gradient) and not gradient.requires_grad:
             self._memory.gradient_ready(gradient, key)
 

@@ -62,7 +62,7 @@ class Original:
 
 
 def _place(tensor: torch.Tensor, memory: Memory) -> object:
-    return memory.storage_key(tensor), Layout.of(tensor)
+    return memory.storage_key(tensor) or torch_private.storage_id(tensor), Layout.of(tensor)
 
 
 class Originals:
@@ -116,11 +116,14 @@ class SavedTensor:
         "_original",
         "_stored",
         "_version",
+        "device",
+        "is_leaf",
         "is_second_order",
     )
 
     def __init__(self, tensor: torch.Tensor, stored: Stored | None, originals: Originals) -> None:
-        self._is_itself = stored is None and tensor.is_leaf
+        self.is_leaf, self.device = tensor.is_leaf, tensor.device
+        self._is_itself = stored is None and self.is_leaf
         self._version, self._stored = torch_private.version(tensor), stored
         self._original: Original | None = None
         #: Saved by a node's backward, under `create_graph`.
@@ -136,6 +139,17 @@ class SavedTensor:
             self._alias.data = _NOTHING
         if not _is_output(tensor):
             self._original = originals.follow(tensor, is_stored=stored is not None)
+
+    @property
+    def handle(self) -> object:
+        return self._stored and self._stored.handle
+
+    def kept_leaf(self) -> torch.Tensor | None:
+        return self._alias if self._is_itself else None
+
+    def is_out_of_reach(self) -> bool:
+        """Whether the program has let go of the tensor that was saved."""
+        return self._original is not None and self._original.alive() is None
 
     def unpack(self, fetch: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """`fetch` gives an alias, in memory, of data that has replaced what was stored."""

@@ -38,6 +38,16 @@ def may_push() -> bool:
     )
 
 
+def push_beneath_all(pack: Any, unpack: Any) -> None:
+    """As if these had been pushed first."""
+    others = []
+    while top := torch_private.top_saving_hooks(True):
+        others.append(top)
+        torch_private.pop_saving_hooks()
+    for hooks in [(pack, unpack), *reversed(others)]:
+        torch_private.push_saving_hooks(*hooks)
+
+
 def mark_as_ours(pack: Any) -> None:
     vars(pack).update(torch_private.INTERNAL_HOOK_MARKS, _ebbtide_own=True)
 

@@ -36,7 +36,7 @@ def page_list_operators(pager: Pager, undo: ExitStack) -> None:
 def _one_by_one(
     pager: Pager, operator: Any, run: Any, tensors: list[Any], *args: Any, **kwargs: Any
 ) -> Any:
-    if not any(map(pager.memory.is_movable, tensors)):
+    if pager.is_resting or not any(map(pager.memory.is_movable, tensors)):
         return run(tensors, *args, **kwargs)
     writes = torch_private.schema(operator).is_mutable
     results: list[torch.Tensor] = []

@@ -19,7 +19,7 @@ from torch.optim import optimizer as optimizer_hooks
 from .._base import compiled, torch_private
 from .._base.compiled import Graphs, is_compiled, outside_graphs, untraced
 from .._base.layers import Rule, Swap, own_tensors, runs_unknown_code
-from .._base.tensors import Activity, Layout, Role, is_weight, plain_type
+from .._base.tensors import Activity, Layout, Role, Vigil, is_weight, plain_type
 from .._pager import paging
 from .._pager.memory import Memory, Stored
 from .._pager.pager import Pager
@@ -27,6 +27,7 @@ from . import autocast, saving_hooks
 from .communication import hold_for_collectives
 from .gradients import BackwardWatcher
 from .parallel import is_fully_sharded
+from .recompute.planned import Drops, PlannedRecomputation
 from .saved import Originals, SavedTensor
 from .steps import StepWatcher
 from .sweeps import PagedOperators, page_list_operators
@@ -35,6 +36,8 @@ _PLANNED_RULE = Rule()
 _OWN_TYPES = (torch.Tensor, nn.Parameter)
 # The key of the running `_Pass` in PyTorch's thread-local state, for autograd's thread.
 _ENCLOSING = "ebbtide.pass"
+# The scheduler hears of each of the first so many modules of a pass, and then of one in so many.
+_CHECK_IN_STRIDE = 8
 
 
 @dataclass(slots=True)
@@ -43,6 +46,7 @@ class _Call:
 
     module: nn.Module
     rule: Rule
+    saves: int = 0
     hold: object = None
     undo: Callable[[], None] | None = None
 
@@ -60,6 +64,16 @@ class _Pass:
     hooks_saving: bool
     originals: Originals
     calls: list[_Call] = field(default_factory=list)
+    entries: int = 0
+    vigil: Vigil = Vigil.AWAKE
+    #: The saving hooks are pushed only if the scheduler wakes.
+    owes_hooks: bool = False
+    drops: Drops | None = None
+
+    def let_go(self, *, of_all: bool = False) -> None:
+        self.originals.let_go(of_all=of_all)
+        if self.drops:
+            self.drops.settle(for_good=of_all)
 
 
 class _ThreadState(threading.local):
@@ -83,7 +97,10 @@ class Tracker(Pager):
         self.rules: weakref.WeakKeyDictionary[nn.Module, Rule] = weakref.WeakKeyDictionary()
         self.graphs = Graphs(self._enter, self._leave)
         self.steps = StepWatcher(self, self.graphs)
+        self.recomputation = PlannedRecomputation(memory)
         self._thread = _ThreadState()
+        #: A policy reruns modules, which takes saving hooks even at rest.
+        self.recomputes_by_hand = False
         self._layers_run = 0
         self._recomputed: list[object] = []
         self._fully_sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -122,7 +139,7 @@ class Tracker(Pager):
         return self._thread.current is not None or torch_private.in_backward()
 
     def saving(self) -> AbstractContextManager[object]:
-        if not saving_hooks.may_push():
+        if self.is_resting or not saving_hooks.may_push():
             return nullcontext()
         return torch.autograd.graph.saved_tensors_hooks(*self._saving_hooks)
 
@@ -168,7 +185,11 @@ class Tracker(Pager):
         current.calls.append(call)
         self._layers_run += call.rule is not inherited and call.rule.is_layer
 
-        current.originals.let_go()
+        current.let_go()
+        if current.vigil:
+            self._check_in(current, module)
+        if self.memory.is_resting:
+            return
         if torch_private.children(module):
             self._notice_wrapper(module)
         with torch_private.no_torch_function():
@@ -179,6 +200,16 @@ class Tracker(Pager):
                 self._hold_weights(call, tensors)
                 if current.activity is not Activity.BACKWARD and autocast.is_caching():
                     call.undo = autocast.watch_casts(self.memory)
+
+    def _check_in(self, current: _Pass, module: nn.Module) -> None:
+        count = current.entries
+        current.entries += 1
+        if count and (count < _CHECK_IN_STRIDE or count % _CHECK_IN_STRIDE == 0):
+            current.vigil = self.memory.check_in(id(module), begins_pass=False)
+        if current.owes_hooks and not self.memory.is_resting:
+            current.owes_hooks, current.hooks_saving = False, True
+            if torch_private.saving_hooks_are_allowed():
+                saving_hooks.push_beneath_all(*self._saving_hooks)
 
     def _notice_wrapper(self, module: nn.Module) -> None:
         if isinstance(module, DistributedDataParallel):
@@ -221,9 +252,19 @@ class Tracker(Pager):
         begun = self._thread.current = _Pass(activity, hooks_saving, Originals(self.memory))
         if self.memory.has_backward_thread:
             torch_private.put_in_tls(_ENCLOSING, weakref.ref(begun))
-        if hooks_saving:
+        if activity is Activity.FORWARD:
+            self._begin_training(begun, module)
+        if begun.hooks_saving:
             torch_private.push_saving_hooks(*self._saving_hooks)
         return begun
+
+    def _begin_training(self, begun: _Pass, model: nn.Module) -> None:
+        begun.vigil = self.memory.check_in(id(model), begins_pass=True)
+        begun.drops = self.recomputation.begin_pass(model)
+        if self.memory.is_resting:
+            self.pending.finish_all()
+            if not (self.recomputation.drops_any or self.recomputes_by_hand):
+                begun.owes_hooks, begun.hooks_saving = begun.hooks_saving, False
 
     def _leave(self, module: nn.Module) -> None:
         current = self._thread.current
@@ -237,12 +278,15 @@ class Tracker(Pager):
             call.end()
             if call.module is module:
                 break
-        current.originals.let_go()
+        current.let_go()
         if not current.calls:
             self._end_pass(current)
 
     def _end_pass(self, ended: _Pass) -> None:
-        self._abandon_pass()
+        try:
+            ended.let_go(of_all=True)
+        finally:
+            self._abandon_pass()
         if ended.activity is Activity.BACKWARD:
             return
         try:
@@ -273,15 +317,31 @@ class Tracker(Pager):
         current = self._thread.current
         originals = current.originals if current else Originals(self.memory)
         with torch_private.no_torch_function():
-            originals.let_go()
+            (current or originals).let_go()
             self.pending.finish_for((tensor,))
-            saved = SavedTensor(tensor, self._store(tensor), originals)
+            saved = SavedTensor(tensor, self._drop_or_store(tensor, current), originals)
         if not current:
             originals.let_go(of_all=True)
             saved.is_second_order = torch_private.in_backward()
         return saved
 
+    def _drop_or_store(self, tensor: torch.Tensor, current: _Pass | None) -> Stored | None:
+        if not (current and current.drops and current.calls):
+            return self._store(tensor)
+        call, drops = current.calls[-1], current.drops
+        call.saves += 1
+        if call.rule.swap is not Swap.PLANNED or type(tensor) is not torch.Tensor:
+            return self._store(tensor)
+        key = id(call.module) + (call.saves % 2**15 << 48)
+        if dropped := drops.drop(tensor, key, self._layers_run):
+            return dropped
+        if stored := self._store(tensor):
+            drops.offer(tensor, stored, key)
+        return stored
+
     def _store(self, tensor: torch.Tensor) -> Stored | None:
+        if self.memory.is_resting:
+            return None
         current = self._thread.current
         call = current.calls[-1] if current and current.calls else None
         rule = call.rule if call else _PLANNED_RULE

@@ -1,17 +1,23 @@
 """What the hooks and the optimizer need of the memory in which a model computes."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeGuard
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar
 
 import torch
 
-from .._base.tensors import Activity, Layout, Role
+from .._base.tensors import Activity, Layout, Role, Vigil
 from .._trace.report import Report
 from .policy import Policy
+
+_Result = TypeVar("_Result")
 
 
 class Stored(Protocol):
     """A storage that autograd has saved. Dropping this forgets it."""
+
+    @property
+    def handle(self) -> object:
+        """The scheduler's, if it has one."""
 
     def fetch(self, layout: Layout) -> torch.Tensor:
         """A view of the storage, which stays in place for as long as it is used."""
@@ -35,6 +41,11 @@ class Memory(Protocol):
     notices_writes: bool
     #: Whether autograd runs backward on a thread of its own.
     has_backward_thread: bool
+    #: The step under way needs no hooks: all weights are in place, and nothing else is paged.
+    is_resting: bool
+
+    def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        """Call one of the native functions that take either memory first."""
 
     def check_model(self, model: torch.nn.Module) -> None:
         """Raise Error if this model cannot be attached."""
@@ -74,11 +85,20 @@ class Memory(Protocol):
     def expect_unmovable(self, size_bytes: int) -> None:
         """Until the next `begin`, what is allocated stays in place for good. Make room for it."""
 
+    def make_room(self, size_bytes: int) -> None:
+        """For an allocation that no trace may have foreseen."""
+
     def keep(self, tensors: Iterable[object]) -> None:
         """These tensors are used unannounced: have them in place for good."""
 
     def begin(self, activity: Activity, claim: bool = False) -> None:
         """Say what this thread does next. With `claim` it becomes the model thread."""
+
+    def check_in(self, key: int, *, begins_pass: bool) -> Vigil:
+        """At the start of a forward pass, and within it for as long as the result asks for that."""
+
+    def wake(self) -> None:
+        """End the rest, if there is one."""
 
     def end_step(self) -> None: ...
 

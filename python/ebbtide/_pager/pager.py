@@ -38,6 +38,10 @@ class Pager(ABC):
         self.rehearsing = False
         self._late_error: Error | None = None
 
+    @property
+    def is_resting(self) -> bool:
+        return self.memory.is_resting
+
     @abstractmethod
     def is_in_pass(self) -> bool:
         """Whether this thread is in a forward or a backward."""

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from .. import _native
 from .._base.tensors import Layout, Role, contiguous_strides
 from .memory import Wandering
 from .pager import Pager
@@ -55,3 +56,13 @@ def adopt(tensors: Iterable[object], role: Role) -> None:
     """Let these tensors be paged, wherever they are now."""
     if pager:
         pager.memory.adopt(tensors, role)
+
+
+def make_room(size_bytes: int) -> None:
+    if pager:
+        pager.memory.make_room(size_bytes)
+
+
+def note_recomputed(size_bytes: int) -> None:
+    if pager:
+        pager.memory.call(_native.note_recomputed, size_bytes)

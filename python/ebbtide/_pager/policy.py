@@ -29,7 +29,8 @@ class Policy:
         swap_layers: Offload the activations of the layers with q below this, or of "all", even
             where memory is ample, and keep those of the others.
         swap_modules: Offload only inside the submodules with these names.
-        recompute_layers: Recompute in backward the MLP of the layers with q below this.
+        recompute_layers: Recompute in backward the MLP of the layers with q below this. With
+            "auto", the plan reruns as many whole layers as pay.
         recompute_modules: Recompute the submodules with these names, instead of the MLP.
         prefetch_layers: Start fetching activations this many layers ahead of backward.
         noop_layers: Global indices of placeholder layers, which only use up a priority.
@@ -47,7 +48,7 @@ class Policy:
 
     swap_layers: int | Literal["all"] | None = None
     swap_modules: Sequence[str] | None = None
-    recompute_layers: int | Literal["all"] = 0
+    recompute_layers: int | Literal["all", "auto"] = 0
     recompute_modules: Sequence[str] | None = None
     prefetch_layers: int | None = None
     noop_layers: Sequence[int] = ()
@@ -61,8 +62,8 @@ class Policy:
     chunks: int = 1
 
     def __post_init__(self) -> None:
-        for name in ("swap_layers", "recompute_layers"):
-            if getattr(self, name) not in (None, "all"):
+        for name, words in (("swap_layers", ("all",)), ("recompute_layers", ("all", "auto"))):
+            if getattr(self, name) not in (None, *words):
                 check_count(name, getattr(self, name))
         for name in ("swap_modules", "recompute_modules"):
             names = getattr(self, name)
@@ -155,6 +156,8 @@ class Placement:
     rules: dict[nn.Module, Rule]
     recomputed: list[nn.Module]
     moe_levels: dict[Any, int]
+    #: The plan chooses among the recomputed modules.
+    is_planned: bool = False
 
 
 def place(policy: Policy, chunks: Sequence[nn.Module]) -> Placement:
@@ -172,7 +175,8 @@ def place(policy: Policy, chunks: Sequence[nn.Module]) -> Placement:
     planned = Rule(smallest_bytes=_smallest_bytes(policy))
     placement = Placement(dict.fromkeys(chunks, planned), [], _moe_levels(policy, chunks, layers))
     # Chunks need to be equal only where priorities matter.
-    ranked = by_hand or policy.recompute_layers or policy.noop_layers
+    placement.is_planned = policy.recompute_layers == "auto"
+    ranked = by_hand or policy.noop_layers or policy.recompute_layers not in (None, 0, "auto")
     order = priorities(policy, len(layers)) if ranked else range(len(layers))
     for layer, priority in zip(layers, order, strict=True):
         swap = Swap.NEVER if by_hand else Swap.PLANNED
@@ -183,7 +187,8 @@ def place(policy: Policy, chunks: Sequence[nn.Module]) -> Placement:
         placement.rules[layer] = replace(planned, swap=swap, is_layer=True)
         if _includes(policy.recompute_layers or 0, priority):
             placement.recomputed += _to_recompute(policy, layer)
-    _check_recomputable(placement.recomputed, chunks)
+    if not placement.is_planned:
+        _check_recomputable(placement.recomputed, chunks)
     return placement
 
 
@@ -225,6 +230,8 @@ def _includes(limit: int | str | None, priority: int) -> bool:
 def _to_recompute(policy: Policy, layer: nn.Module) -> list[nn.Module]:
     if policy.recompute_modules is not None:
         return named_in(layer, policy.recompute_modules)
+    if policy.recompute_layers == "auto":
+        return [layer]
     mlp = find_mlp(layer)
     if mlp is None:
         raise ValueError(

@@ -27,6 +27,7 @@ _STACK = {
     "activations": "#eda52b",
 }
 _READ_COLOUR, _WRITE_COLOUR, _STALL_COLOUR = "#56b4e9", "#8672d6", "#e0532f"
+_RECOMPUTED_COLOUR = "#a8670a"
 
 
 class _Panel(NamedTuple):
@@ -48,6 +49,7 @@ def _picture(step: Trace) -> Iterator[str]:
     yield svg.text(_LEFT, 24, title, style="title")
     yield svg.text(_LEFT, 44, _summary(step), style="quiet")
     yield from _phases(step)
+    yield from _recomputed(step, top=_PHASE_TOP + 24)
     yield from _memory(step, top=96, bottom=326)
     yield from _traffic(step, top=348, bottom=428)
     yield from _stalls(step, top=448, bottom=484)
@@ -57,10 +59,22 @@ def _picture(step: Trace) -> Iterator[str]:
 
 def _summary(step: Trace) -> str:
     end = step.samples[-1]
+    recomputed_bytes = sum(made.size_bytes for made in step.recomputed)
     return (
         f"{step.step_ns / 1e9:.3g} s, of which {sum(step.stall_ns_by_phase()) / 1e9:.2f} s stalled."
         f" Read {format_size(end.read_bytes)}, wrote {format_size(end.written_bytes)}."
+        + (f" Recomputed {format_size(recomputed_bytes)}." if recomputed_bytes else "")
     )
+
+
+def _recomputed(step: Trace, *, top: int) -> Iterator[str]:
+    """A mark for each column in which something was made again."""
+    for x in sorted(
+        {round(_x(step, step.samples[made.point].start_ns)) for made in step.recomputed}
+    ):
+        yield svg.rect(x, top, 1.5, 6, f'fill="{_RECOMPUTED_COLOUR}"')
+    if step.recomputed:
+        yield from _key(top - 8, "recomputed", _RECOMPUTED_COLOUR)
 
 
 def _phases(step: Trace) -> Iterator[str]:

@@ -62,6 +62,8 @@ class DeviceReport:
     steps: int
     stall_seconds: float  #: that the device has spent waiting for transfers
     missed_bytes: int  #: fetched at their use, which nothing had foreseen
+    recomputed_bytes: int  #: of activations that were made again, in place of being kept
+    resting_steps: int  #: that moved nothing, and so ran without hooks
     overshoots: int  #: stretches between two hooks that went over the budget
     planned: bool  #: the last step gave a plan
     to_host_bytes_per_second: float  #: measured; 0 until enough has moved
@@ -97,6 +99,7 @@ class DeviceReport:
             f"Link     {down} to the host, {up} to the device, "
             f"peak {format_size(self.peak_pinned_bytes)} pinned",
             _disk_line(self._total("written_bytes"), self._total("read_bytes"), self.swap_bytes),
+            *_recomputed_line(self),
             f"Stalled  {self.stall_seconds:.1f} s in {self.steps} steps",
         ]
 
@@ -156,6 +159,7 @@ class Report:
     steps: int
     stall_seconds: float  #: spent waiting for the disk
     missed_bytes: int  #: fetched at their use, which nothing had foreseen
+    recomputed_bytes: int  #: of activations that were made again, in place of being kept
     stray_overshoots: int  #: times that code with no hooks broke the budget on evicted tensors
     planned: bool  #: the last step gave a plan; else the next one pages on demand
     activations: RoleReport
@@ -204,6 +208,7 @@ class Report:
         summary = [
             memory,
             _disk_line(self.written_bytes, self.read_bytes, self.swap_bytes),
+            *_recomputed_line(self),
             f"Stalled  {self.stall_seconds:.1f} s in {self.steps} steps",
             *self._last_step(),
         ]
@@ -254,6 +259,11 @@ def _peak_and_budget(report: Report | DeviceReport) -> str:
 
 def _disk_line(*sizes_bytes: int) -> str:
     return "Disk     {} written, {} read, {} of swap space".format(*map(format_size, sizes_bytes))
+
+
+def _recomputed_line(report: Report | DeviceReport) -> list[str]:
+    size = format_size(report.recomputed_bytes)
+    return [f"Remade   {size} of activations, by recomputing"] if report.recomputed_bytes else []
 
 
 def _moved(size_bytes: int, bytes_per_second: float) -> str:

@@ -13,7 +13,7 @@ MEMORY_KINDS = ("unmovable", "activations", "parameters", "gradients", "optimize
 
 
 # The C structs of the tables.
-_LAYOUTS = {"tiers": "Qddd", "points": "QQI0Q", "pieces": "QII", "uses": "5I", "samples": "9Q"}
+_LAYOUTS = {"tiers": "Qddd", "points": "QQI0Q", "pieces": "QII", "uses": "5I", "samples": "10Q"}
 
 
 class Tier(NamedTuple):
@@ -62,6 +62,11 @@ class Sample(NamedTuple):
         return self[4:]
 
 
+class Recomputed(NamedTuple):
+    point: int
+    size_bytes: int
+
+
 class Span(NamedTuple):
     name: str
     start_ns: int
@@ -79,6 +84,7 @@ class Trace:
     uses: list[Use]
     samples: list[Sample]  # one for each point, and one for the end of the step
     ram_budget_bytes: int  # on a GPU, `budget_bytes` is the device's
+    recomputed: list[Recomputed]
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Trace":
@@ -97,11 +103,14 @@ class Trace:
             uses=_table(data, "uses", Use),
             samples=_table(data, "samples", Sample),
             ram_budget_bytes=_count(data, ram_budget),
+            recomputed=_table({"recomputed": []} | dict(data), "recomputed", Recomputed),
         )
         if not trace.tiers or not trace.points or len(trace.samples) != len(trace.points) + 1:
             raise ValueError("it lacks tiers, points or samples")
         if any(point.phase >= len(PHASES) for point in trace.points):
             raise ValueError("a point has an unknown phase")
+        if any(made.point >= len(trace.points) for made in trace.recomputed):
+            raise ValueError("it recomputes at a point that it lacks")
         if any(later.start_ns < sample.start_ns for sample, later in pairwise(trace.samples)):
             raise ValueError("its time runs backward")
         return trace
@@ -157,8 +166,9 @@ def packed(table: str, rows: Iterable[tuple[float, ...]]) -> bytes:
 def unpacked(step: dict[str, Any]) -> dict[str, Any]:
     """The scheduler's last step, with its tables as a trace file has them."""
     tables = {name: list(struct.iter_unpack(_LAYOUTS[name], step[name])) for name in _LAYOUTS}
-    origin, samples, start_ns = Sample(*tables["samples"][0]), [], 0
-    for duration_ns, stall_ns, read_bytes, written_bytes, *sizes in tables["samples"]:
+    origin, samples, start_ns = Sample(*tables["samples"][0][:-1]), [], 0
+    tables["recomputed"] = [(i, row[-1]) for i, row in enumerate(tables["samples"]) if row[-1]]
+    for duration_ns, stall_ns, read_bytes, written_bytes, *sizes, _ in tables["samples"]:
         traffic = read_bytes - origin.read_bytes, written_bytes - origin.written_bytes
         samples.append((start_ns, stall_ns, *traffic, *sizes))
         start_ns += duration_ns

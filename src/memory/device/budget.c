@@ -45,6 +45,22 @@ void ebb_device_note_peak(ebb_device *device, size_t peak_bytes) {
     }
 }
 
+/* Nothing keeps the allocator's cache in check meanwhile. If it comes near the budget the rest
+ * ends, and later plans leave room for it. */
+static void watch_rest(ebb_device *device, const ebb_device_usage *usage) {
+    ebb_device_budget *budget = &device->budget;
+    ebb_rest *rest = &device->sched.rest;
+    rest->seen_peak_bytes = ebb_max(rest->seen_peak_bytes, usage->peak_bytes);
+    size_t capped_bytes = budget->page_bytes ? usage->peak_reserved_bytes : usage->peak_bytes;
+    size_t excess_bytes = ebb_excess(capped_bytes, budget->total_bytes - budget->margin_bytes / 2);
+    if (excess_bytes > 0 && rest->is_allowed) {
+        rest->is_allowed = false;
+        budget->waste_bytes = ebb_min(
+            budget->waste_bytes + ebb_min(excess_bytes + budget->page_bytes, budget->margin_bytes),
+            budget->total_bytes / 2);
+    }
+}
+
 void ebb_device_end_stretch(ebb_device *device) {
     ebb_device_budget *budget = &device->budget;
     ebb_device_usage usage;
@@ -56,6 +72,10 @@ void ebb_device_end_stretch(ebb_device *device) {
     size_t capped_bytes = budget->page_bytes ? usage.peak_reserved_bytes : peak_bytes;
     ebb_device_note_peak(device, peak_bytes);
     device->report.overshoots += capped_bytes > budget->total_bytes;
+    if (device->sched.rest.is_on) {
+        watch_rest(device, &usage);
+        return;
+    }
     size_t unmovable_bytes = ebb_excess(peak_bytes, budget->stretch_resident_bytes);
     ebb_point *point = ebb_tracer_point(&device->sched.tracer);
     if (point && device->sched.activity != EBB_EVALUATING) {
@@ -91,7 +111,8 @@ static size_t foreseen_growth_bytes(const ebb_device *device) {
         size_t point = sched->progress.next_point - 1;
         return ebb_excess(points[point].unmovable_bytes, samples[point].unmovable_bytes);
     }
-    bool computes = sched->activity != EBB_IDLE && sched->activity != EBB_UPDATING;
+    bool computes =
+        !sched->rest.is_on && sched->activity != EBB_IDLE && sched->activity != EBB_UPDATING;
     return computes ? device->budget.largest_growth_bytes : 0;
 }
 

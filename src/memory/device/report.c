@@ -25,6 +25,7 @@ ebb_plan_options ebb_device_describe(ebb_sched *sched) {
                                    fmin(up, ebb_disk_rate(disk.read_bytes_per_s)),
                                    fmin(down, ebb_disk_rate(disk.write_bytes_per_s)), 0}},
         .tier_count = EBB_LEVEL_COUNT,
+        .has_duplex_link = true,
         .margin_bytes = ebb_device_margin_bytes(device)};
 }
 

@@ -347,6 +347,6 @@ class TestReusedPages:
 
     def test_it_steps_aside_for_a_session(self, permute, monkeypatch):
         permute()
-        monkeypatch.setattr(paging, "is_open", lambda: True)
+        monkeypatch.setattr(paging, "pager", object())
         permute()
         assert not _buffers._storages

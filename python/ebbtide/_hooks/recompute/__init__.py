@@ -11,13 +11,17 @@ from torch.nn.modules import module as module_hooks
 
 from ..._base.compiled import is_compiled, outside_graphs
 from .call import call_recomputing
+from .planned import PlannedRecomputation
+from .snapshot import Snapshot
+
+_Runner = Callable[[nn.Module, Callable[..., Any], Any, Any], Any]
 
 
 class _Forward:
     """Stands in for a module's `forward`, which may be one that was set on the instance."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, run: _Runner) -> None:
+        self._module, self._run = module, run
         self._was_set = "forward" in vars(module)
         self.__wrapped__: Callable[..., Any] = module.forward
         self._is_installed = True
@@ -25,7 +29,7 @@ class _Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self._is_installed or torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
-        return call_recomputing(self._module, self.__wrapped__, args, kwargs)
+        return self._run(self._module, self.__wrapped__, args, kwargs)
 
     def remove(self) -> None:
         self._is_installed = False  # other code may have wrapped it meanwhile
@@ -42,22 +46,23 @@ class Recomputer:
     is as the user left it, and can be patched, copied or pickled.
     """
 
-    def __init__(self, undo: ExitStack) -> None:
-        self._chosen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+    def __init__(self, planned: PlannedRecomputation, undo: ExitStack) -> None:
+        self._planned = planned
+        self._chosen: weakref.WeakKeyDictionary[nn.Module, _Runner] = weakref.WeakKeyDictionary()
         self._around: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         #: By the module whose call installed them.
         self._installed: dict[nn.Module, list[_Forward]] = {}
         self._undo, self._is_hooked = undo, False
 
-    def choose(self, model: nn.Module, recomputed: list[nn.Module]) -> None:
-        """Of the modules in `model`, recompute exactly these."""
-        chosen = set(recomputed)
+    def choose(self, model: nn.Module, recomputed: list[nn.Module], *, if_it_pays: bool) -> None:
+        """Of the modules in `model`, recompute exactly these, or those that a plan chooses."""
+        chosen = {module for module in recomputed if not (if_it_pays and _communicates(module))}
         for module in model.modules():
             self._uninstall(module)
-            self._chosen.discard(module)
+            self._chosen.pop(module, None)
             self._around.discard(module)
             if module in chosen:
-                self._chosen.add(module)
+                self._chosen[module] = self._planned.call if if_it_pays else call_recomputing
             elif chosen and not chosen.isdisjoint(module.modules()):
                 self._around.add(module)
         if self._chosen and not self._is_hooked:
@@ -66,6 +71,10 @@ class Recomputer:
             enter, leave = outside_graphs(self._install), outside_graphs(self._uninstall)
             hooks.enter_context(module_hooks.register_module_forward_pre_hook(enter))
             hooks.enter_context(module_hooks.register_module_forward_hook(leave, always_call=True))
+
+    @property
+    def reruns_by_hand(self) -> bool:
+        return call_recomputing in self._chosen.values()
 
     def _uninstall_all(self) -> None:
         for module in list(self._installed):
@@ -77,7 +86,7 @@ class Recomputer:
         self._uninstall(module)  # KeyboardInterrupt skips the hook that would have done it
         for chosen in self._chosen_in(module):
             if not isinstance(chosen.forward, _Forward):
-                forward = _Forward(chosen)
+                forward = _Forward(chosen, self._chosen[chosen])
                 self._installed.setdefault(module, []).append(forward)
                 chosen.forward = forward
 
@@ -91,3 +100,9 @@ class Recomputer:
         elif module in self._around and not is_compiled(module):
             for child in module.children():
                 yield from self._chosen_in(child)
+
+
+def _communicates(module: nn.Module) -> bool:
+    """Each rank has its own plan, and one that repeated a collective alone would wait for ever."""
+    is_among_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return is_among_ranks and Snapshot([module], ()).communicates

@@ -20,6 +20,8 @@ from ..._base.errors import Error
 from ..._base.layers import home_of, is_known_code, runs_unknown_code
 from ..._base.ranks import local
 from ..._base.tensors import is_dense, is_ordinary, is_weight
+from ..._base.torch_private import storage_id
+from ..._pager import paging
 from ..saved import check_version
 from .fingerprint import Fingerprint
 from .snapshot import Snapshot
@@ -79,16 +81,17 @@ class _Run:
         self.made: list[torch.Tensor] = []
         self.kept_storages: set[int] = set()
         self._comparable: list[bool] = []
+        self._skipped = 0
 
     @property
     def needs_result(self) -> bool:
         """What cannot be compared itself is judged by its effect on the result."""
-        return not all(self._comparable)
+        return not all(self._comparable[self._skipped :])
 
     def note_kept(self, tensor: torch.Tensor) -> None:
         self.layouts.append(None)
         if is_ordinary(part := local(tensor)):
-            self.kept_storages.add(torch_private.storage_id(part))
+            self.kept_storages.add(storage_id(part))
             if part.is_cpu and is_weight(part):  # a forward may write to its `.data`
                 self.fingerprint.add(part, only_start=True)
 
@@ -100,9 +103,17 @@ class _Run:
         self._comparable.append(tensor.requires_grad or is_index)
         return self.made[-1]
 
+    def judge_by_the_last(self) -> None:
+        """For the libraries' own layers on a GPU, where each comparison costs several launches.
+        What they save last has been computed from the rest."""
+        if self.made[-1].is_cuda and self._comparable[-1]:
+            self._skipped = len(self.made) - 1
+
     def finish(self, result: object, *, like: "_Run | None" = None) -> None:
         first = like or self
-        compared = list(itertools.compress(self.made, first._comparable))
+        compared = itertools.compress(
+            self.made[first._skipped :], first._comparable[first._skipped :]
+        )
         results = torch_private.tree_leaves(result) if first.needs_result else []
         for tensor in filter(is_ordinary, map(local, (*compared, *results))):
             self.fingerprint.add(tensor)
@@ -157,9 +168,7 @@ class _Call:
             return self._forward(*args, **kwargs)
 
         versions = [torch_private.version(tensor) for tensor in inputs.values()]
-        old = self._snapshot.storages | {
-            torch_private.storage_id(local(each)) for each in inputs.values()
-        }
+        old = self._snapshot.storages | {storage_id(local(each)) for each in inputs.values()}
         self._first = _Run()
         # Code that is cut short would not put back what it has changed for the length of the call.
         self._may_stop_early = not any(map(runs_unknown_code, self._snapshot.modules))
@@ -174,6 +183,8 @@ class _Call:
             self._check_alone(obstacle)
         elif self._first.made:
             self._keep_inputs(leaves, inputs)
+            if self._may_stop_early:
+                self._first.judge_by_the_last()
             self._first.finish(result)
         self._let_go(keep=obstacle is not None)
         return result
@@ -181,7 +192,7 @@ class _Call:
     def _pack_first(self, old: set[int], tensor: torch.Tensor) -> object:
         """Weights, buffers and inputs exist anyway, so they are saved as with no policy."""
         part = local(tensor)
-        if not is_ordinary(part) or torch_private.storage_id(part) in old or is_weight(tensor):
+        if not is_ordinary(part) or storage_id(part) in old or is_weight(tensor):
             self._first.note_kept(tensor)
             self._dropped.append(None)
             return self._outer.pack(tensor)
@@ -217,7 +228,7 @@ class _Call:
         kept = {}
         for key, tensor in inputs.items():
             # Code may change an input afterwards, as in `x += mlp(x)`, unless autograd saved it.
-            may_change = torch_private.storage_id(local(tensor)) not in self._first.kept_storages
+            may_change = storage_id(local(tensor)) not in self._first.kept_storages
             copies = may_change and is_dense(tensor) and not tensor.storage_offset()
             stored = tensor.detach().clone() if copies else tensor
             kept[key] = _Input(self._outer.keep(stored), tensor.requires_grad)
@@ -269,6 +280,7 @@ class _Call:
             raise Error(complaint)
         second.fingerprint.check(self._first.fingerprint, complaint)
         self._refill(made)
+        paging.note_recomputed(sum({storage_id(t): t.nbytes for t in map(local, made)}.values()))
 
     def _refill(self, made: list[torch.Tensor]) -> None:
         is_last = torch_private.in_backward() and not torch_private.keeps_graph()

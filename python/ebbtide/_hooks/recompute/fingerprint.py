@@ -36,7 +36,7 @@ class Fingerprint:
     def check(self, first: "Fingerprint", complaint: str) -> None:
         """Raises Error if they differ: on a device only once backward has queued all its work."""
         for device, sums in self._sums.items():
-            check = functools.partial(_check, (sums == first._sums[device]).all(), complaint)
+            check = functools.partial(_check, (sums != first._sums[device]).any(), complaint)
             if _can_wait_for(device) or not torch_private.in_backward():
                 check()
             else:
@@ -47,6 +47,6 @@ def _can_wait_for(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def _check(is_equal: torch.Tensor, complaint: str) -> None:
-    if not is_equal:
+def _check(differs: torch.Tensor, complaint: str) -> None:
+    if differs:
         raise Error(complaint)

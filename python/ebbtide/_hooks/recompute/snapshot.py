@@ -140,7 +140,7 @@ class Snapshot:
         self._shared_generators = list(_shared_generators())
         self._fully_sharded: set[nn.Module] = set()
         self._elements: list[_Elements] = []
-        self._uncopied: list[tuple[torch.Tensor, int, int]] = []
+        self._uncopied: list[tuple[torch.Tensor, object]] = []
         seen: dict[int, object] = {}
         waiting = list(roots)
         while waiting:
@@ -151,11 +151,8 @@ class Snapshot:
 
     def settle(self) -> None:
         """After the first run: finds out what that changed, and lets go of needless copies."""
-        for tensor, version, storage in self._uncopied:
-            if (torch_private.version(tensor), torch_private.storage_id(tensor)) != (
-                version,
-                storage,
-            ):
+        for tensor, state in self._uncopied:
+            if _state_of(tensor) != state:
                 self.obstacle = "it changes a weight or a large tensor in place"
         for elements in self._elements:
             elements.forget_if_constant()
@@ -226,9 +223,7 @@ class Snapshot:
         if may_copy:
             self._elements.append(_Elements(tensor))
         if not may_copy or not (is_small or tensor.is_cpu):
-            self._uncopied.append(
-                (tensor, torch_private.version(tensor), torch_private.storage_id(tensor))
-            )
+            self._uncopied.append((tensor, _state_of(tensor)))
 
     def _record_object(self, value: object) -> Iterable[object]:
         kind = type(value)
@@ -244,6 +239,12 @@ class Snapshot:
         if copyreg._slotnames(kind):  # type: ignore[attr-defined]
             self.obstacle = f"it holds a {kind.__name__}, which has slots"
         return [getattr(value, "__dict__", None)]
+
+
+def _state_of(tensor: torch.Tensor) -> object:
+    """On a GPU, a weight that leaves and comes back has another storage, and is the same."""
+    storage = torch_private.storage_id(tensor)
+    return torch_private.version(tensor), paging.wandering.get(storage, storage)
 
 
 def _own_setting(value: Any) -> _Setting | None:
