@@ -64,8 +64,8 @@ bool ebb_py_after_call(ebb_py_caller *caller, ebb_status status) {
 }
 
 /* Calls a method with the tuple that `format` builds. If `results` is given, the method returns a
- * tuple of four numbers at most, which go there. */
-static ebb_status call(void *allocator, const char *name, unsigned long long results[4],
+ * tuple of five numbers at most, which go there. */
+static ebb_status call(void *allocator, const char *name, unsigned long long results[5],
                        const char *format, ...) {
     PyGILState_STATE gil = PyGILState_Ensure();
     exception outer;
@@ -77,8 +77,9 @@ static ebb_status call(void *allocator, const char *name, unsigned long long res
     va_end(values);
     PyObject *method = arguments ? PyObject_GetAttrString(allocator, name) : NULL;
     PyObject *result = method ? PyObject_CallObject(method, arguments) : NULL;
-    bool worked = result && (!results || PyArg_ParseTuple(result, "|KKKK", &results[0], &results[1],
-                                                          &results[2], &results[3]));
+    bool worked =
+        result && (!results || PyArg_ParseTuple(result, "|KKKKK", &results[0], &results[1],
+                                                &results[2], &results[3], &results[4]));
     if (!worked) {
         exception latest;
         PyErr_Fetch(&latest.type, &latest.value, &latest.traceback);
@@ -100,7 +101,7 @@ static PyObject *or_none(void *owner) {
 
 static ebb_status obtain(void *context, void *owner, size_t size_bytes,
                          ebb_device_address *address) {
-    unsigned long long results[4] = {0};
+    unsigned long long results[5] = {0};
     EBB_TRY(
         call(context, "obtain", results, "(OK)", or_none(owner), (unsigned long long)size_bytes));
     *address = results[0];
@@ -127,14 +128,14 @@ static void disown(void *context, void *owner) {
 }
 
 static ebb_status usage(void *context, ebb_device_usage *found) {
-    unsigned long long results[4] = {0};
+    unsigned long long results[5] = {0};
     EBB_TRY(call(context, "usage", results, "()"));
-    *found = (ebb_device_usage){results[0], results[1], results[2], results[3]};
+    *found = (ebb_device_usage){results[0], results[1], results[2], results[3], results[4]};
     return EBB_OK;
 }
 
 static ebb_status reserve(void *context, size_t size_bytes, size_t limit_bytes) {
-    unsigned long long results[4] = {0};
+    unsigned long long results[5] = {0};
     EBB_TRY(call(context, "reserve", results, "(KK)", (unsigned long long)size_bytes,
                  (unsigned long long)limit_bytes));
     return results[0] ? EBB_OK : ebb_out_of_memory("the allocator's cache");

@@ -146,6 +146,7 @@ typedef struct ebb_progress {
 typedef struct ebb_choice {
     ebb_map keys;
     uint64_t next_step; /* that may make offers */
+    bool is_new;        /* so this step follows a plan that was made without it */
     bool has_asked;     /* this step, for them */
     size_t pause_steps;
     size_t ample_steps; /* in a row, that would have fitted without recomputing */

@@ -177,6 +177,7 @@ void ebb_renew_choices(ebb_sched *sched, size_t peak_bytes) {
         choice->next_step = sched->steps + 1 + choice->pause_steps;
     }
     reconsider(sched, peak_bytes);
+    choice->is_new = choice->keys.count > count;
     choice->step_bytes = 0;
     choice->has_asked = false;
 }

@@ -153,7 +153,7 @@ class Callbacks(Kernels):
         if self._obtained.pop(address, None) is None and owner is not None:
             owner.leave()
 
-    def usage(self) -> tuple[int, int, int, int]:
+    def usage(self) -> tuple[int, ...]:
         return cuda.usage(self._device)
 
     def reserve(self, size_bytes: int, limit_bytes: int) -> tuple[bool]:

@@ -20,13 +20,14 @@ def stream(device: torch.device) -> int:
     return int(torch_private.raw_stream(device.index))
 
 
-def usage(device: torch.device) -> tuple[int, int, int, int]:
-    """What is allocated now and the most since the last call, and the same of the reserve."""
+def usage(device: torch.device) -> tuple[int, ...]:
+    """ebb_device_usage"""
     stats = torch_private.memory_stats(device.index)
     allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
     if allocated["peak"] > allocated["current"] or reserved["peak"] > reserved["current"]:
         torch_private.reset_memory_peaks(device.index)
-    return allocated["current"], allocated["peak"], reserved["current"], reserved["peak"]
+    now = allocated["current"], allocated["peak"], reserved["current"], reserved["peak"]
+    return *now, reserved["freed"]
 
 
 def allocate(size_bytes: int, device: torch.device) -> torch.UntypedStorage | None:

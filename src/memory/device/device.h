@@ -29,6 +29,7 @@ typedef struct ebb_device_usage {
     size_t peak_bytes;
     size_t reserved_bytes; /* taken from the driver: that, and what the allocator has cached */
     size_t peak_reserved_bytes;
+    uint64_t returned_bytes; /* to the driver, ever */
 } ebb_device_usage;
 
 /* `owner` is what a block was adopted with, or NULL for a slice of optimizer state. A callback that

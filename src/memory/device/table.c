@@ -212,6 +212,9 @@ static void before_unlock(ebb_sched *sched) {
 
 static void end_step(ebb_sched *sched) {
     ebb_device *device = ebb_device_of(sched);
+    if (sched->choice.is_new) {
+        device->budget.waste_bytes = 0; /* later steps will not move what this one did */
+    }
     ebb_device_age_marks(device);
     ebb_device_forget_wants(device);
     device->last_load = device->load;

@@ -137,8 +137,9 @@ typedef struct ebb_device_budget {
     size_t total_bytes;
     size_t margin_bytes;
     bool default_margin;
-    size_t page_bytes;      /* the allocator's; 0 if what it reserves is not capped */
-    size_t reserved_bytes;  /* by the allocator, at most */
+    size_t page_bytes;     /* the allocator's; 0 if what it reserves is not capped */
+    size_t reserved_bytes; /* by the allocator, at most */
+    uint64_t returned_bytes;
     size_t waste_bytes;     /* the most that was free on pages which it could not give back */
     size_t resident_bytes;  /* of movable pieces */
     size_t unmovable_bytes; /* all else, as last seen */

@@ -280,7 +280,8 @@ class _Call:
             raise Error(complaint)
         second.fingerprint.check(self._first.fingerprint, complaint)
         self._refill(made)
-        paging.note_recomputed(sum({storage_id(t): t.nbytes for t in map(local, made)}.values()))
+        storages = {tensor.untyped_storage() for tensor in map(local, made)}
+        paging.note_recomputed(sum(storage.nbytes() for storage in storages))
 
     def _refill(self, made: list[torch.Tensor]) -> None:
         is_last = torch_private.in_backward() and not torch_private.keeps_graph()

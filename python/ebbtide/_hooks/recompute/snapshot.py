@@ -8,7 +8,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import is_
 from typing import Any
 
@@ -23,6 +23,7 @@ from ..parallel import is_fully_sharded
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _CONTAINERS = (dict, list, set, collections.deque)
+_PLAIN_CONTAINERS = frozenset({dict, collections.OrderedDict, list, set})
 _THREAD_PACKAGES = ("_thread", "threading", "_queue", "queue", "multiprocessing", "concurrent")
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 _LARGEST_ARRAY_BYTES = 1 << 20
@@ -45,17 +46,20 @@ class _Setting:
 class _Contents:
     """What a container holds. An object's attributes are such a container too."""
 
-    def __init__(self, container: Any) -> None:
+    def __init__(self, container: Any, *, exact: bool = False) -> None:
         self._container = container
-        self._start = list(map(_without_graph, self._read()))
+        self._start = self._read()
+        if not exact and any(isinstance(item, torch.Tensor) for item in self._start):
+            self._start = list(map(_without_graph, self._start))
+
+    def restore(self) -> None:
+        self._write(self._start)
 
     def rewind(self, undo: ExitStack) -> None:
         undo.callback(self._write, self._read())
-        self._write(self._start)
+        self.restore()
 
     def _read(self) -> list[Any]:
-        if not self._container:  # as a module's many tables of hooks mostly are
-            return []
         values = self._container.values() if isinstance(self._container, dict) else ()
         return [*self._container, *values]
 
@@ -69,6 +73,23 @@ class _Contents:
                 container[key] = value
         else:
             (container.update if isinstance(container, set) else container.extend)(items)
+
+
+class _Empties:
+    """Containers that were empty, as a module's many tables of hooks mostly are."""
+
+    def __init__(self) -> None:
+        self.containers: list[Any] = []
+
+    def rewind(self, undo: ExitStack) -> None:
+        for container in filter(None, self.containers):
+            undo.callback(_Contents(container, exact=True).restore)
+        undo.callback(self._clear)
+        self._clear()
+
+    def _clear(self) -> None:
+        for container in filter(None, self.containers):
+            container.clear()
 
 
 def _without_graph(value: object) -> object:
@@ -102,18 +123,22 @@ class _Elements:
         if self._start is not None:
             self._write(self._start)
 
+    def _held(self, *, write: bool = False) -> AbstractContextManager[None]:
+        is_paged = paging.pager and paging.pager.memory.is_movable(self._alias)
+        return paging.resident(self._alias, write=write) if is_paged else nullcontext()
+
     def _copy(self) -> torch.Tensor:
-        with paging.resident(self._alias):
+        with self._held():
             return self._alias.clone()
 
     def _holds(self, elements: torch.Tensor | None) -> bool:
-        with paging.resident(self._alias):
+        with self._held():
             own = flat(self._alias).view(torch.uint8)
             return elements is not None and torch.equal(own, flat(elements).view(torch.uint8))
 
     def _write(self, elements: torch.Tensor) -> None:
         if not (self._alias.is_cpu and self._holds(elements)):
-            with paging.resident(self._alias, write=True):
+            with self._held(write=True):
                 self._alias.copy_(elements)
 
     def _bind(self, alias: torch.Tensor) -> None:
@@ -136,7 +161,8 @@ class Snapshot:
         self.storages: set[int] = set()
         self.obstacle: str | None = None
         self.communicates = False
-        self._parts: list[_Setting | _Contents] = [*_torch_settings(devices)]
+        empties = _Empties()
+        self._parts: list[_Setting | _Contents | _Empties] = [empties, *_torch_settings(devices)]
         self._shared_generators = list(_shared_generators())
         self._fully_sharded: set[nn.Module] = set()
         self._elements: list[_Elements] = []
@@ -145,7 +171,9 @@ class Snapshot:
         waiting = list(roots)
         while waiting:
             value = waiting.pop()
-            if type(value) not in _ATOMS and id(value) not in seen:
+            if type(value) in _PLAIN_CONTAINERS and not value:
+                empties.containers.append(value)
+            elif type(value) not in _ATOMS and id(value) not in seen:
                 seen[id(value)] = value
                 waiting += self._record(value)
 
