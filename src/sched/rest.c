@@ -5,6 +5,9 @@
 
 #include "sched/internal.h"
 
+/* Larger tensors than those on record do not fit the gaps in the allocator's cache. */
+#define CACHE_FACTOR 1.5
+
 enum {
     MOST_READINGS = 1 << 16
 };
@@ -56,7 +59,8 @@ static bool will_fit(ebb_sched *sched, ebb_reading now) {
     size_t limit_bytes = ebb_planned_limit_bytes(sched);
     size_t more_bytes =
         ebb_excess(now.growth_bytes, then->growth_bytes + ebb_min(limit_bytes / 256, EBB_MIB));
-    double scale = 1 + (double)more_bytes / (double)(then->growth_bytes + 1);
+    double scale =
+        more_bytes ? CACHE_FACTOR * (1 + (double)more_bytes / (double)(then->growth_bytes + 1)) : 1;
     return (double)ebb_max(now.start_bytes, then->start_bytes) +
                scale * (double)ebb_excess(rest->peak_bytes, then->start_bytes) <=
            (double)limit_bytes;

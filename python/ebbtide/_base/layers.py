@@ -13,7 +13,8 @@ from torch import nn
 from . import torch_private
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_KNOWN_PACKAGES = {"torch", "transformers", "ebbtide"}
+# transformers wraps some of its functions in modules of `kernels`.
+_KNOWN_PACKAGES = {"torch", "transformers", "kernels", "ebbtide"}
 
 
 class Swap(enum.Enum):

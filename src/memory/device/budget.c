@@ -31,6 +31,10 @@ bool ebb_device_ask_usage(ebb_device *device, ebb_device_usage *usage) {
     budget->unmovable_bytes = ebb_excess(usage->current_bytes, budget->resident_bytes);
     budget->reserved_bytes = usage->reserved_bytes;
     budget->stirred = false;
+    /* A step whose cache had to be given back cannot be left to itself. */
+    device->sched.rest.is_recording &=
+        !budget->page_bytes || usage->returned_bytes == budget->returned_bytes;
+    budget->returned_bytes = usage->returned_bytes;
     if (device->sched.training && device->sched.is_open) {
         device->report.peak_reserved_bytes =
             ebb_max(device->report.peak_reserved_bytes, usage->peak_reserved_bytes);
@@ -45,20 +49,14 @@ void ebb_device_note_peak(ebb_device *device, size_t peak_bytes) {
     }
 }
 
-/* Nothing keeps the allocator's cache in check meanwhile. If it comes near the budget the rest
- * ends, and later plans leave room for it. */
+/* Nothing keeps the allocator's cache in check meanwhile, so the rest ends if it nears the budget.
+ */
 static void watch_rest(ebb_device *device, const ebb_device_usage *usage) {
     ebb_device_budget *budget = &device->budget;
     ebb_rest *rest = &device->sched.rest;
     rest->seen_peak_bytes = ebb_max(rest->seen_peak_bytes, usage->peak_bytes);
     size_t capped_bytes = budget->page_bytes ? usage->peak_reserved_bytes : usage->peak_bytes;
-    size_t excess_bytes = ebb_excess(capped_bytes, budget->total_bytes - budget->margin_bytes / 2);
-    if (excess_bytes > 0 && rest->is_allowed) {
-        rest->is_allowed = false;
-        budget->waste_bytes = ebb_min(
-            budget->waste_bytes + ebb_min(excess_bytes + budget->page_bytes, budget->margin_bytes),
-            budget->total_bytes / 2);
-    }
+    rest->is_allowed &= capped_bytes <= budget->total_bytes - budget->margin_bytes / 2;
 }
 
 void ebb_device_end_stretch(ebb_device *device) {
