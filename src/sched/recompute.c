@@ -121,6 +121,19 @@ static uint64_t hook_ns(const ebb_trace *trace, uint32_t *times_ns) {
     return times_ns[trace->point_count / 3];
 }
 
+/* A device's largest allocations fit no gap in its allocator's cache. With as much room again, the
+ * cache need not be given back in each step. */
+static size_t cache_bytes(const ebb_sched *sched) {
+    const ebb_point *points = sched->previous.points.items;
+    const ebb_sample *samples = sched->previous.samples.items;
+    size_t size_bytes = 0;
+    for (size_t i = 0; sched->memory->needs_notice && i < sched->previous.points.count; i++) {
+        size_bytes =
+            ebb_max(size_bytes, ebb_excess(points[i].unmovable_bytes, samples[i].unmovable_bytes));
+    }
+    return size_bytes;
+}
+
 /* A failure only leaves things as they are. */
 static void choose_more(ebb_sched *sched) {
     const ebb_tracer *last = &sched->previous;
@@ -134,8 +147,10 @@ static void choose_more(ebb_sched *sched) {
         points[i] =
             trace.pieces[i].role == EBB_ROLE_ACTIVATION ? saved_at(last, names[i].block) : 0;
     }
+    ebb_plan_options options = sched->options;
+    options.margin_bytes += cache_bytes(sched);
     bool has_chosen =
-        points && chosen && ebb_choose_regions(&trace, &sched->options, &regions, chosen) == EBB_OK;
+        points && chosen && ebb_choose_regions(&trace, &options, &regions, chosen) == EBB_OK;
     for (size_t i = 0; has_chosen && i < regions.count; i++) {
         (void)(chosen[i] && ebb_map_put(&sched->choice.keys, regions.items[i].key, 1));
     }
