@@ -69,6 +69,15 @@ static void take(search *self, size_t count) {
     }
 }
 
+static uint64_t gain_of_rest_ns(const search *self, const ebb_forecast *forecast) {
+    const ebb_regions *regions = self->rewriter.regions;
+    size_t free_bytes =
+        ebb_excess((size_t)ebb_plan_limit_bytes(self->options), forecast->peak_bytes[0]);
+    double chance = (double)ebb_min(free_bytes, regions->resting_room_bytes) /
+                    (double)ebb_max(regions->resting_room_bytes, 1);
+    return (uint64_t)(chance * (double)(self->rewriter.trace->point_count * regions->hook_ns));
+}
+
 /* A trial that fails is only passed over. */
 static void try_taking(search *self, size_t count) {
     trial *made = &self->trials[count];
@@ -83,9 +92,9 @@ static void try_taking(search *self, size_t count) {
     made->works = ebb_plan_need(&trace, &need) == EBB_OK && need.bytes <= self->most_need_bytes &&
                   ebb_plan_make(&trace, self->options, &plan) == EBB_OK &&
                   ebb_simulate(&trace, self->options, &plan, &made->forecast) == EBB_OK;
-    if (made->works && plan.action_count == 0 && self->rewriter.regions->may_rest) {
+    if (made->works && plan.action_count == 0) {
         made->forecast.step_ns =
-            ebb_excess(made->forecast.step_ns, trace.point_count * self->rewriter.regions->hook_ns);
+            ebb_excess(made->forecast.step_ns, gain_of_rest_ns(self, &made->forecast));
     }
     ebb_plan_free(&plan);
 }

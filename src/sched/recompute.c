@@ -5,6 +5,7 @@
 #include "sched/internal.h"
 
 enum {
+    SHORTEST_PAUSE_STEPS = 16,
     LONGEST_PAUSE_STEPS = 1024,
     LEAST_PATIENCE_STEPS = 16
 };
@@ -121,17 +122,16 @@ static uint64_t hook_ns(const ebb_trace *trace, uint32_t *times_ns) {
     return times_ns[trace->point_count / 3];
 }
 
-/* A device's largest allocations fit no gap in its allocator's cache. With as much room again, the
- * cache need not be given back in each step. */
-static size_t cache_bytes(const ebb_sched *sched) {
-    const ebb_point *points = sched->previous.points.items;
-    const ebb_sample *samples = sched->previous.samples.items;
-    size_t size_bytes = 0;
-    for (size_t i = 0; sched->memory->needs_notice && i < sched->previous.points.count; i++) {
-        size_bytes =
-            ebb_max(size_bytes, ebb_excess(points[i].unmovable_bytes, samples[i].unmovable_bytes));
+/* The largest tensors that come and go fit no gap in the cache of a device's allocator, which so
+ * takes up to as much again. A step that has to give the cache back cannot rest. */
+static size_t resting_room_bytes(const ebb_sched *sched, const ebb_trace *trace) {
+    size_t most_bytes = 0;
+    size_t least_bytes = SIZE_MAX;
+    for (size_t i = 0; i < trace->point_count; i++) {
+        most_bytes = ebb_max(most_bytes, trace->points[i].unmovable_bytes);
+        least_bytes = ebb_min(least_bytes, trace->points[i].unmovable_bytes);
     }
-    return size_bytes;
+    return sched->memory->needs_notice ? most_bytes - least_bytes + 1 : 0;
 }
 
 /* A failure only leaves things as they are. */
@@ -142,15 +142,13 @@ static void choose_more(ebb_sched *sched) {
     uint32_t *points = calloc(trace.piece_count + trace.point_count, sizeof *points);
     bool *chosen = calloc(last->regions.count, sizeof *chosen);
     ebb_regions regions = {last->regions.items, last->regions.count, points,
-                           points ? hook_ns(&trace, points) : 0, sched->memory->needs_notice};
+                           points ? hook_ns(&trace, points) : 0, resting_room_bytes(sched, &trace)};
     for (size_t i = 0; points && i < trace.piece_count; i++) {
         points[i] =
             trace.pieces[i].role == EBB_ROLE_ACTIVATION ? saved_at(last, names[i].block) : 0;
     }
-    ebb_plan_options options = sched->options;
-    options.margin_bytes += cache_bytes(sched);
     bool has_chosen =
-        points && chosen && ebb_choose_regions(&trace, &options, &regions, chosen) == EBB_OK;
+        points && chosen && ebb_choose_regions(&trace, &sched->options, &regions, chosen) == EBB_OK;
     for (size_t i = 0; has_chosen && i < regions.count; i++) {
         (void)(chosen[i] && ebb_map_put(&sched->choice.keys, regions.items[i].key, 1));
     }
@@ -185,10 +183,10 @@ void ebb_renew_choices(ebb_sched *sched, size_t peak_bytes) {
             EBB_TELL_MEMORY(catch_up, sched);
             choose_more(sched);
         }
-        /* The first step is like no other, so the second has its say whatever came of it. */
-        bool pauses = choice->keys.count == count && sched->steps > 0;
-        choice->pause_steps =
-            pauses ? ebb_min(4 * choice->pause_steps + 4, LONGEST_PAUSE_STEPS) : 0;
+        /* The first step is like no other, so the second has its say at once. */
+        size_t pause_steps =
+            ebb_min(4 * choice->pause_steps + SHORTEST_PAUSE_STEPS, LONGEST_PAUSE_STEPS);
+        choice->pause_steps = sched->steps > 0 ? pause_steps : 0;
         choice->next_step = sched->steps + 1 + choice->pause_steps;
     }
     reconsider(sched, peak_bytes);

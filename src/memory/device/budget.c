@@ -103,7 +103,8 @@ void ebb_device_begin_stretch(ebb_device *device) {
 
 static size_t foreseen_growth_bytes(const ebb_device *device) {
     const ebb_sched *sched = &device->sched;
-    if (sched->progress.on_plan) {
+    /* Backward grows in other places once it recomputes more. */
+    if (sched->progress.on_plan && !(sched->choice.is_new && sched->activity == EBB_BACKWARD)) {
         const ebb_point *points = sched->previous.points.items;
         const ebb_sample *samples = sched->previous.samples.items;
         size_t point = sched->progress.next_point - 1;

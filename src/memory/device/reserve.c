@@ -59,10 +59,11 @@ void ebb_device_reserve(ebb_device *device, size_t size_bytes) {
     }
 }
 
-/* The headroom is there for just such allocations. */
+/* The headroom is there for just such allocations, unless the plan knew nothing of them. */
 ebb_status ebb_device_make_room(ebb_device *device, ebb_device_stream stream, size_t size_bytes) {
     if (ebb_sched_enter(&device->sched, stream)) {
-        size_t wanted_bytes = ebb_min(size_bytes, device->budget.total_bytes);
+        size_t wanted_bytes = ebb_min(size_bytes, device->budget.total_bytes) +
+                              (device->sched.choice.is_new ? device->budget.headroom_bytes : 0);
         ebb_device_learn_share(device, 0);
         (void)ebb_sched_make_room(
             &device->sched, ebb_excess(wanted_bytes, device->budget.headroom_bytes), EBB_REACH_ALL);

@@ -80,7 +80,7 @@ static ebb_status usage(void *context, ebb_device_usage *found) {
     EBB_TRY(begin_callback(self));
     size_t reserved_bytes = self->used_bytes + self->cached_bytes + self->wasted_bytes;
     *found = (ebb_device_usage){self->used_bytes, self->recent_peak_bytes, reserved_bytes,
-                                reserved_bytes};
+                                reserved_bytes, 0};
     self->recent_peak_bytes = self->used_bytes;
     return EBB_OK;
 }
