@@ -45,6 +45,22 @@ class BinaryConvolution(nn.Conv1d):
         return y
 
 
+class Gated(nn.Module):
+    """Full of operators that the plan may recompute."""
+
+    def __init__(self, wide):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(WIDTH))
+        self.gate, self.up = nn.Linear(WIDTH, wide), nn.Linear(WIDTH, wide)
+        self.down = nn.Linear(wide, WIDTH)
+
+    def forward(self, x):
+        rounded = x.bfloat16().float()
+        normed = rounded * rounded.square().mean(-1, keepdim=True).add(1).rsqrt()
+        x = self.scale * normed.to(x.dtype)
+        return self.down(F.silu(self.gate(x)) * (0.5 * self.up(x)))
+
+
 def _with_own_forward(module):
     stock = module.forward
     module.forward = lambda x: stock(x).tanh()
@@ -58,6 +74,7 @@ def _square():
 #: Each takes an inner width.
 BODIES = {
     "mlp": lambda wide: nn.Sequential(nn.Linear(WIDTH, wide), nn.GELU(), nn.Linear(wide, WIDTH)),
+    "gated": Gated,
     "dropout": lambda _: nn.Sequential(_square(), nn.ReLU(inplace=True), nn.Dropout(0.1)),
     "transformer": lambda wide: nn.TransformerEncoderLayer(WIDTH, 4, wide, batch_first=True),
     "recurrent": lambda _: nn.GRU(WIDTH, WIDTH, batch_first=True),
@@ -94,7 +111,7 @@ class Block(nn.Module):
 
 def random_model(seeded):
     """An embedding, blocks and a head."""
-    names = ["mlp", *seeded.choices(list(BODIES), k=seeded.randint(3, 5))]
+    names = [seeded.choice(["mlp", "gated"]), *seeded.choices(list(BODIES), k=seeded.randint(3, 5))]
     widths = [2100, *(seeded.choice([256, 1000]) for _ in names[1:])]  # one has several chunks
     blocks = [
         Block(BODIES[name](wide), reentrant=seeded.choice([None, None, True, False]))

@@ -9,6 +9,7 @@ import os
 import ebbtide
 import pytest
 from budgets import tight_session
+from ebbtide._hooks.recompute import planned
 from random_loops import Loop
 
 FIRST, _, END = os.environ.get("DIFFERENTIAL_SEEDS", "0:6").partition(":")
@@ -25,7 +26,9 @@ def run_in_little_room(seed, folder):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_session_changes_no_bit(seed, disk_folder):
+def test_a_session_changes_no_bit(seed, disk_folder, monkeypatch):
+    if seed % 2:  # so that the plan recomputes all that it can
+        monkeypatch.setattr(planned, "_time_ns", lambda work, _: work() is None)
     wanted = Loop(seed, disk_folder).run()
     got, report = run_in_little_room(seed, disk_folder)
     for (event, seen), (_, seen_with_no_session) in zip(got, wanted, strict=True):

@@ -62,8 +62,8 @@ class DeviceReport:
     steps: int
     stall_seconds: float  #: that the device has spent waiting for transfers
     missed_bytes: int  #: fetched at their use, which nothing had foreseen
-    recomputed_bytes: int  #: of activations that were made again, in place of being kept
-    resting_steps: int  #: that moved nothing, and so ran without hooks
+    recomputed_bytes: int = 0  #: of activations that were made again, in place of being kept
+    resting_steps: int = 0  #: that moved nothing, and so ran without hooks
     overshoots: int  #: stretches between two hooks that went over the budget
     planned: bool  #: the last step gave a plan
     to_host_bytes_per_second: float  #: measured; 0 until enough has moved
@@ -159,7 +159,7 @@ class Report:
     steps: int
     stall_seconds: float  #: spent waiting for the disk
     missed_bytes: int  #: fetched at their use, which nothing had foreseen
-    recomputed_bytes: int  #: of activations that were made again, in place of being kept
+    recomputed_bytes: int = 0  #: of activations that were made again, in place of being kept
     stray_overshoots: int  #: times that code with no hooks broke the budget on evicted tensors
     planned: bool  #: the last step gave a plan; else the next one pages on demand
     activations: RoleReport

@@ -11,6 +11,7 @@ import ebbtide
 import pytest
 import random_models
 from ebbtide._device import memory
+from ebbtide._hooks.recompute import planned
 from gpu_training import open_session
 from random_loops import Loop
 from test_differential import SEEDS
@@ -40,6 +41,7 @@ def test_a_session_changes_no_bit(seed, disk_folder, monkeypatch):
 
     monkeypatch.setitem(random_models.BODIES, "recurrent", recurrent)
     monkeypatch.setattr(memory, "SEGMENT_BYTES", 0)
+    monkeypatch.setattr(planned, "_time_ns", lambda work, _: work() is None)
     wanted = Loop(seed, disk_folder, device="cuda").run()
     got, report = run_in_little_room(seed, disk_folder)
     for (event, seen), (_, seen_with_no_session) in zip(got, wanted, strict=True):

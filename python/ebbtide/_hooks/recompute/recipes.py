@@ -38,7 +38,7 @@ _OPERATORS: dict[str, tuple[Any, tuple[str, ...]]] = {
 
 
 class Narrow(NamedTuple):
-    """The input of a cast to a wider type. Nobody has saved it, but the result tells what it was."""
+    """The input of a cast to a wider type. Nobody has saved it, but the result gives it back."""
 
     layout: Layout
     fetch: Callable[[], torch.Tensor]
