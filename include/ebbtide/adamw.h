@@ -29,6 +29,10 @@ typedef struct ebb_adamw_options {
     uint64_t round_gradient;
 } ebb_adamw_options;
 
+/* Packed state comes in groups of this many elements. The last group may be shorter, so a tensor
+ * with packed state is cut only between groups. */
+#define EBB_STATE_GROUP 32
+
 /* `count` elements of each array. They must not overlap, and need only their elements' alignment;
  * `parameter` needs none. */
 typedef struct ebb_adamw_arrays {
@@ -45,11 +49,35 @@ typedef struct ebb_adamw_arrays {
      * round to its parameter is replaced by it first. So the master weights follow whatever is
      * loaded into the parameter, and may start as zeros. */
     float *master;
+
+    /* Packed state. An update takes either of these two sets in place of the fp32 arrays that it
+     * stands for, which are then NULL. All may start as zeros. */
+
+    /* For `master` of a bf16 parameter: the bits of the master weight less those of the parameter.
+     * What is written into the parameter keeps this remainder, of at most half its last place. */
+    int16_t *master_low;
+    /* One for each group. The remainder of a tie that rounds toward zero is one too large for 16
+     * bits, and these find such elements. If NULL, their master weights lose that one last place.
+     */
+    uint8_t *master_ties;
+
+    /* For `exp_avg` and `exp_avg_sq`, which they round. With a group's scales s and t, the codes c
+     * and d stand for s * c / (254 - |c|) and t * (d / 255)^2. If a moment is not finite, it
+     * becomes NaN in its whole group. */
+    int8_t *exp_avg_codes;
+    uint8_t *exp_avg_sq_codes;
+    float *moment_scales; /* s and t for each group */
 } ebb_adamw_arrays;
 
 /* Updates the arrays in place. On failure they are unchanged. */
 EBB_API ebb_status ebb_adamw_update(const ebb_adamw_options *options,
                                     const ebb_adamw_arrays *arrays);
+
+/* Each set of packed arrays that is given is filled from its fp32 arrays, or fills them. Only
+ * unpacking master weights reads `parameter`, and neither reads `gradient`. Packing what was
+ * unpacked changes no later result. On failure the arrays are unchanged. */
+EBB_API ebb_status ebb_adamw_pack(const ebb_adamw_arrays *arrays);
+EBB_API ebb_status ebb_adamw_unpack(const ebb_adamw_arrays *arrays);
 
 /* Squares are summed in tiles of this many elements. */
 #define EBB_NORM_TILE 65536

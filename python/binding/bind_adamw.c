@@ -1,4 +1,4 @@
-/* AdamW's tasks, many in a call: what a call costs would outweigh the update of a small tensor. */
+/* AdamW. Its tasks come many in a call, whose cost would outweigh the update of a small tensor. */
 #include "base/error.h"
 #include "binding.h"
 #include "tasks/adamw.h"
@@ -86,7 +86,20 @@ static PyObject *device_updates_on_host(PyObject *Py_UNUSED(module), PyObject *a
     return PyBool_FromLong(on_host);
 }
 
-PyMethodDef ebb_py_adamw_methods[] = {EBB_METHOD(announce_adamw),
+static PyObject *convert_state(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ebb_adamw_arrays arrays = {.struct_size = sizeof arrays, .dtype = EBB_BF16};
+    int packs = 0;
+    EBB_PARSE("pO&(O&O&O&O&O&O&O&O&O&)", &packs, ebb_py_size, &arrays.count, ebb_py_address,
+              &arrays.parameter, ebb_py_address, &arrays.exp_avg, ebb_py_address,
+              &arrays.exp_avg_sq, ebb_py_address, &arrays.master, ebb_py_address,
+              &arrays.master_low, ebb_py_address, &arrays.master_ties, ebb_py_address,
+              &arrays.exp_avg_codes, ebb_py_address, &arrays.exp_avg_sq_codes, ebb_py_address,
+              &arrays.moment_scales)
+    return EBB_NONE_AFTER(packs ? ebb_adamw_pack(&arrays) : ebb_adamw_unpack(&arrays));
+}
+
+PyMethodDef ebb_py_adamw_methods[] = {EBB_METHOD(convert_state),
+                                      EBB_METHOD(announce_adamw),
                                       EBB_METHOD(run),
                                       EBB_METHOD(device_updates_on_host),
                                       {NULL, NULL, 0, NULL}};

@@ -145,12 +145,12 @@ static PyObject *describe_slice(const ebb_slice *slice) {
     const ebb_adamw_task *task = slice->context;
     const ebb_adamw_options *options = &task->options;
     void *const *at = slice->at;
-    return Py_BuildValue("((ddddddKK)iik(kkkkkk))", options->lr, options->beta1, options->beta2,
+    return Py_BuildValue("((ddddddKK)iik(kkkkkkkk))", options->lr, options->beta1, options->beta2,
                          options->eps, options->weight_decay, options->gradient_scale,
                          (unsigned long long)options->step, (unsigned long long)options->maximize,
                          (int)task->dtype, (int)task->gradient_dtype, slice->count,
                          (uintptr_t)at[0], (uintptr_t)at[1], (uintptr_t)at[2], (uintptr_t)at[3],
-                         (uintptr_t)at[4], (uintptr_t)at[5]);
+                         (uintptr_t)at[4], (uintptr_t)at[5], (uintptr_t)at[6], (uintptr_t)at[7]);
 }
 
 /* A converter for Py_BuildValue(). */

@@ -3,13 +3,12 @@
 
 #include <fenv.h>
 #include <math.h>
-#include <string.h>
 
 #include "base/error.h"
 #include "base/half.h"
 #include "base/numbers.h"
 #include "base/options.h"
-#include "optim/kernels.h"
+#include "optim/packing.h"
 
 /* Threads take pieces as they become free, so one that shares its core with I/O delays nobody. */
 #define PIECE_ELEMENTS ((size_t)16384)
@@ -81,6 +80,32 @@ static ebb_status check_array(const char *name, const void *array, size_t elemen
     return EBB_OK;
 }
 
+static bool has_codes(const ebb_adamw_arrays *arrays) {
+    return arrays->exp_avg_codes || arrays->exp_avg_sq_codes || arrays->moment_scales;
+}
+
+static bool has_low(const ebb_adamw_arrays *arrays) {
+    return arrays->master_low || arrays->master_ties;
+}
+
+static ebb_status check_packed(const ebb_adamw_arrays *arrays) {
+    if (has_codes(arrays)) {
+        EBB_TRY(check_array("exp_avg_codes", arrays->exp_avg_codes, 1));
+        EBB_TRY(check_array("exp_avg_sq_codes", arrays->exp_avg_sq_codes, 1));
+        EBB_TRY(check_array("moment_scales", arrays->moment_scales, sizeof(float)));
+    }
+    if (has_low(arrays) && arrays->dtype != EBB_BF16) {
+        return ebb_fail(EBB_INVALID, "only a bf16 parameter takes master_low");
+    }
+    return has_low(arrays) ? check_array("master_low", arrays->master_low, sizeof(int16_t))
+                           : EBB_OK;
+}
+
+static ebb_status check_moments(const ebb_adamw_arrays *arrays) {
+    EBB_TRY(check_array("exp_avg", arrays->exp_avg, sizeof(float)));
+    return check_array("exp_avg_sq", arrays->exp_avg_sq, sizeof(float));
+}
+
 static ebb_status check_arrays(const ebb_adamw_arrays *arrays) {
     EBB_TRY(check_dtype(arrays->dtype));
     if (arrays->gradient_dtype != arrays->dtype && arrays->gradient_dtype != EBB_F32) {
@@ -91,12 +116,16 @@ static ebb_status check_arrays(const ebb_adamw_arrays *arrays) {
     }
     EBB_TRY(check_array("parameter", arrays->parameter, 1));
     EBB_TRY(check_array("gradient", arrays->gradient, ebb_dtype_bytes(arrays->gradient_dtype)));
-    EBB_TRY(check_array("exp_avg", arrays->exp_avg, sizeof(float)));
-    EBB_TRY(check_array("exp_avg_sq", arrays->exp_avg_sq, sizeof(float)));
+    EBB_TRY(check_packed(arrays));
+    if ((has_codes(arrays) && (arrays->exp_avg || arrays->exp_avg_sq)) ||
+        (has_low(arrays) && arrays->master)) {
+        return ebb_fail(EBB_INVALID, "an update takes state packed or in fp32, but not both");
+    }
+    EBB_TRY(has_codes(arrays) ? EBB_OK : check_moments(arrays));
     if (arrays->max_exp_avg_sq) {
         EBB_TRY(check_array("max_exp_avg_sq", arrays->max_exp_avg_sq, sizeof(float)));
     }
-    if (arrays->dtype != EBB_F32) {
+    if (arrays->dtype != EBB_F32 && !has_low(arrays)) {
         return check_array("master", arrays->master, sizeof(float));
     }
     return arrays->master ? ebb_fail(EBB_INVALID, "an fp32 parameter takes no master") : EBB_OK;
@@ -118,36 +147,14 @@ static ebb_adamw_factors factors_of(const ebb_adamw_options *options) {
         .eps = (float)options->eps};
 }
 
-/* Weights that are mapped from a checkpoint lie wherever its header ended. */
-static void update_misaligned(const ebb_optim_kernels *kernels, const ebb_adamw_factors *factors,
-                              const ebb_adamw_arrays *arrays, size_t begin, size_t end) {
-    enum {
-        BOUNCE_ELEMENTS = 2048
-    };
-    _Alignas(64) unsigned char bounce[BOUNCE_ELEMENTS * sizeof(float)];
-    size_t element_bytes = ebb_dtype_bytes(arrays->dtype);
-    for (size_t at = begin; at < end; at += BOUNCE_ELEMENTS) {
-        size_t count = ebb_min(BOUNCE_ELEMENTS, end - at);
-        char *parameter = (char *)arrays->parameter + at * element_bytes;
-        ebb_adamw_arrays part = *arrays;
-        part.parameter = memcpy(bounce, parameter, count * element_bytes);
-        part.gradient = (const char *)part.gradient + at * ebb_dtype_bytes(part.gradient_dtype);
-        part.exp_avg += at;
-        part.exp_avg_sq += at;
-        part.max_exp_avg_sq = part.max_exp_avg_sq ? part.max_exp_avg_sq + at : NULL;
-        part.master = part.master ? part.master + at : NULL;
-        kernels->update(factors, &part, 0, count);
-        memcpy(parameter, bounce, count * element_bytes);
-    }
-}
-
 static void update_piece(const ebb_optim_kernels *kernels, const ebb_adamw_options *options,
                          const ebb_adamw_arrays *arrays, size_t begin, size_t end) {
     const ebb_adamw_factors factors = factors_of(options);
-    if ((uintptr_t)arrays->parameter % ebb_dtype_bytes(arrays->dtype) == 0) {
+    bool is_aligned = (uintptr_t)arrays->parameter % ebb_dtype_bytes(arrays->dtype) == 0;
+    if (is_aligned && !has_codes(arrays) && !has_low(arrays)) {
         kernels->update(&factors, arrays, begin, end);
     } else {
-        update_misaligned(kernels, &factors, arrays, begin, end);
+        ebb_update_in_tiles(kernels, &factors, arrays, begin, end);
     }
 }
 
@@ -182,6 +189,29 @@ ebb_status ebb_adamw_update_on(ebb_isa isa, const ebb_adamw_options *options,
 
 ebb_status ebb_adamw_update(const ebb_adamw_options *options, const ebb_adamw_arrays *arrays) {
     return ebb_adamw_update_on(ebb_os_best_isa(), options, arrays);
+}
+
+ebb_status ebb_adamw_convert_on(ebb_isa isa, const ebb_adamw_arrays *arrays, bool packs) {
+    ebb_adamw_arrays ours;
+    EBB_TRY(ebb_options_copy(&ours, sizeof ours, arrays, "ebb_adamw_arrays"));
+    if (ours.count == 0) {
+        return EBB_OK;
+    }
+    EBB_TRY(check_packed(&ours));
+    EBB_TRY(has_codes(&ours) ? check_moments(&ours) : EBB_OK);
+    EBB_TRY(has_low(&ours) ? check_array("master", ours.master, sizeof(float)) : EBB_OK);
+    EBB_TRY(has_low(&ours) && !packs ? check_array("parameter", ours.parameter, 1) : EBB_OK);
+    IN_PIECES(ours.count, PIECE_ELEMENTS,
+              (packs ? ebb_pack_range : ebb_unpack_range)(variants[isa], &ours, begin, end))
+    return EBB_OK;
+}
+
+ebb_status ebb_adamw_pack(const ebb_adamw_arrays *arrays) {
+    return ebb_adamw_convert_on(ebb_os_best_isa(), arrays, true);
+}
+
+ebb_status ebb_adamw_unpack(const ebb_adamw_arrays *arrays) {
+    return ebb_adamw_convert_on(ebb_os_best_isa(), arrays, false);
 }
 
 ebb_status ebb_scale_on(ebb_isa isa, void *values, ebb_dtype dtype, size_t count, double factor) {

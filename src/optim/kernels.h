@@ -28,6 +28,16 @@ typedef struct ebb_adamw_factors {
     float eps;
 } ebb_adamw_factors;
 
+/* The least scale of a group, 2^-100. No code then stands for a denormal, which could pack to
+ * another code. */
+#define EBB_LEAST_SCALE_BITS 0x0d800000U
+
+/* Added to a small number, this leaves the nearest integer in the low bits. */
+#define EBB_ROUNDER 0x1.8p23F
+
+/* Whether the bits of a master weight, or a vector of them, are a tie that rounds toward zero. */
+#define EBB_IS_LOW_TIE(bits) (((bits)&0x1ffff) == 0x8000)
+
 typedef struct ebb_optim_kernels {
     /* Updates the elements from `begin` up to `end`. */
     void (*update)(const ebb_adamw_factors *factors, const ebb_adamw_arrays *arrays, size_t begin,
@@ -37,6 +47,13 @@ typedef struct ebb_optim_kernels {
                         double lanes[EBB_SUM_LANES]);
     /* Multiplies the elements from `begin` up to `end`, in fp32. */
     void (*scale)(void *values, ebb_dtype dtype, size_t begin, size_t end, float factor);
+
+    /* These convert from `begin`, the start of a group, up to the arrays' count. The first two know
+     * nothing of `master_ties`: `split` returns whether there is a tie, and gives it INT16_MAX. */
+    void (*join)(const ebb_adamw_arrays *arrays, size_t begin);
+    bool (*split)(const ebb_adamw_arrays *arrays, size_t begin);
+    void (*decode)(const ebb_adamw_arrays *arrays, size_t begin);
+    void (*encode)(const ebb_adamw_arrays *arrays, size_t begin);
 } ebb_optim_kernels;
 
 extern const ebb_optim_kernels ebb_optim_plain, ebb_optim_neon, ebb_optim_avx2, ebb_optim_avx512;
@@ -44,6 +61,7 @@ extern const ebb_optim_kernels ebb_optim_plain, ebb_optim_neon, ebb_optim_avx2, 
 /* The public functions, on any instruction set that the processor has. */
 ebb_status ebb_adamw_update_on(ebb_isa isa, const ebb_adamw_options *options,
                                const ebb_adamw_arrays *arrays);
+ebb_status ebb_adamw_convert_on(ebb_isa isa, const ebb_adamw_arrays *arrays, bool packs);
 ebb_status ebb_sum_squares_on(ebb_isa isa, const void *values, ebb_dtype dtype, size_t count,
                               double *sums);
 

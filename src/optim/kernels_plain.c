@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "base/half.h"
+#include "base/numbers.h"
 #include "optim/kernels.h"
 
 static float one_nan(float value) {
@@ -70,4 +71,64 @@ static void scale(void *values, ebb_dtype dtype, size_t begin, size_t end, float
     }
 }
 
-const ebb_optim_kernels ebb_optim_plain = {update, add_squares, scale};
+static void join(const ebb_adamw_arrays *arrays, size_t begin) {
+    for (size_t i = begin; i < arrays->count; i++) {
+        uint16_t high;
+        memcpy(&high, (const char *)arrays->parameter + i * sizeof high, sizeof high);
+        uint32_t bits = ((uint32_t)high << 16) + (uint32_t)arrays->master_low[i];
+        arrays->master[i] = ebb_f32_from_bits(bits);
+    }
+}
+
+static bool split(const ebb_adamw_arrays *arrays, size_t begin) {
+    bool has_tie = false;
+    for (size_t i = begin; i < arrays->count; i++) {
+        uint32_t bits = ebb_f32_bits(arrays->master[i]);
+        has_tie |= EBB_IS_LOW_TIE(bits);
+        arrays->master_low[i] = (int16_t)(bits - EBB_IS_LOW_TIE(bits));
+    }
+    return has_tie;
+}
+
+static void decode(const ebb_adamw_arrays *arrays, size_t begin) {
+    for (size_t i = begin; i < arrays->count; i++) {
+        const float *scales = &arrays->moment_scales[i / EBB_STATE_GROUP * 2];
+        float code = arrays->exp_avg_codes[i];
+        float root = (float)arrays->exp_avg_sq_codes[i] * (1.0F / 255);
+        arrays->exp_avg[i] = code / (254 - fabsf(code)) * scales[0];
+        arrays->exp_avg_sq[i] = root * root * scales[1];
+    }
+}
+
+/* The largest magnitude, exactly: a rounded scale could not follow a slow decay. */
+static float scale_of(const float *values, size_t count) {
+    size_t bits = EBB_LEAST_SCALE_BITS;
+    for (size_t i = 0; i < count; i++) {
+        bits = ebb_max(bits, ebb_f32_bits(fabsf(values[i])));
+    }
+    return ebb_f32_from_bits(bits < ebb_f32_bits(INFINITY) ? (uint32_t)bits : EBB_NAN_BITS);
+}
+
+static uint8_t code_of(float value) {
+    return isnan(value) ? 0 : (uint8_t)ebb_f32_bits(value + EBB_ROUNDER);
+}
+
+/* A second moment never rounds to zero, which would leave the first divided by eps alone. */
+static void encode(const ebb_adamw_arrays *arrays, size_t begin) {
+    for (size_t first = begin; first < arrays->count; first += EBB_STATE_GROUP) {
+        size_t length = ebb_min(EBB_STATE_GROUP, arrays->count - first);
+        float *scales = &arrays->moment_scales[first / EBB_STATE_GROUP * 2];
+        scales[0] = scale_of(arrays->exp_avg + first, length);
+        scales[1] = scale_of(arrays->exp_avg_sq + first, length);
+        const float inverses[] = {1 / scales[0], 1 / scales[1]};
+        for (size_t i = first; i < first + length; i++) {
+            float m = arrays->exp_avg[i] * inverses[0];
+            float v = fabsf(arrays->exp_avg_sq[i]);
+            uint8_t code = code_of(255 * sqrtf(v * inverses[1]));
+            arrays->exp_avg_codes[i] = (int8_t)code_of(254 * m / (1 + fabsf(m)));
+            arrays->exp_avg_sq_codes[i] = code == 0 && v != 0 ? 1 : code;
+        }
+    }
+}
+
+const ebb_optim_kernels ebb_optim_plain = {update, add_squares, scale, join, split, decode, encode};

@@ -3,7 +3,9 @@
  *   UPDATE_AHEAD  how many elements ahead the update prefetches
  *   doubles       a vector as large as `floats`
  *   square_root(floats), any_set(words)
- *   add_square(floats, doubles[2])     widens first, so the square is exact and may be fused */
+ *   add_square(floats, doubles[2])     widens first, so the square is exact and may be fused
+ *   load_bytes(address), store_bytes(address, words)     each byte is the low one of a word
+ *   larger(words, words), largest_of(words) */
 #ifndef EBB_OPTIM_KERNELS_VECTOR_H
 #define EBB_OPTIM_KERNELS_VECTOR_H
 
@@ -148,5 +150,10 @@ TARGET static void scale(void *values, ebb_dtype dtype, size_t begin, size_t end
     WITH_CONSTANT_DTYPE(scale_as, dtype, values, begin, tail, factor);
     ebb_optim_plain.scale(values, dtype, tail, end, factor);
 }
+
+#include "optim/packing_vector.h"
+
+#define VECTOR_KERNELS \
+    { update, add_squares, scale, join, split, decode, encode }
 
 #endif

@@ -143,6 +143,9 @@ typedef struct ebb_operand {
     size_t offset_bytes;
     size_t group_bytes;
     bool write;
+    /* If not 0, so many groups have one `group_bytes` between them, as values do a scale, and no
+     * slice parts them. A power of two up to 64. */
+    size_t sharers;
 } ebb_operand;
 
 /* `count` groups of a task, from `first` on, and where each operand has them. A batch is a list of

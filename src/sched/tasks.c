@@ -6,24 +6,34 @@
 #include "base/interrupt.h"
 #include "sched/internal.h"
 
+/* The operand's items of `group_bytes` that so many groups have. */
+static size_t item_count(const ebb_operand *operand, size_t group_count) {
+    return operand->sharers ? ebb_divide_up(group_count, operand->sharers) : group_count;
+}
+
+static size_t bytes_of(const ebb_operand *operand, size_t group_count) {
+    return item_count(operand, group_count) * operand->group_bytes;
+}
+
 ebb_range ebb_slice_range(const ebb_job *job, const ebb_slice *slice, size_t operand) {
     ebb_range place = job->places[operand];
-    size_t group_bytes = job->task.operands[operand].group_bytes;
-    return (ebb_range){place.storage, place.offset_bytes + slice->first * group_bytes,
-                       slice->count * group_bytes};
+    const ebb_operand *array = &job->task.operands[operand];
+    return (ebb_range){place.storage, place.offset_bytes + bytes_of(array, slice->first),
+                       bytes_of(array, slice->count)};
 }
 
 void *ebb_slice_address(const ebb_slice *slice, size_t operand) {
     const ebb_operand *array = &slice->job->task.operands[operand];
     return (void *)((uintptr_t)array->storage + array->offset_bytes +
-                    slice->first * array->group_bytes);
+                    bytes_of(array, slice->first));
 }
 
 /* Scratch counts half, since it is needed for one batch at a time and never in transit. */
 static size_t widest_bytes(const ebb_job *job) {
     size_t most_bytes = ebb_max(job->task.scratch_bytes / 2, 1);
     for (size_t i = 0; i < EBB_MOST_OPERANDS; i++) {
-        most_bytes = ebb_max(most_bytes, job->task.operands[i].group_bytes);
+        const ebb_operand *operand = &job->task.operands[i];
+        most_bytes = ebb_max(most_bytes, operand->sharers ? 0 : operand->group_bytes);
     }
     return most_bytes;
 }
@@ -144,7 +154,7 @@ static ebb_status place_operand(const ebb_sched *sched, ebb_job *job, size_t ind
     job->places[index] = place;
     if (block && (operand->group_bytes == 0 || operand->offset_bytes % operand->group_bytes != 0 ||
                   ebb_excess(block->size_bytes, place.offset_bytes) / operand->group_bytes <
-                      job->task.group_count)) {
+                      item_count(operand, job->task.group_count))) {
         return ebb_fail(EBB_INVALID, "operand %zu of a task of %zu groups does not fit its storage",
                         index, job->task.group_count);
     }

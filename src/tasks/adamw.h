@@ -11,8 +11,12 @@ typedef enum ebb_adamw_array {
     EBB_ARRAY_GRADIENT,
     EBB_ARRAY_EXP_AVG,
     EBB_ARRAY_EXP_AVG_SQ,
-    EBB_ARRAY_MAX_EXP_AVG_SQ, /* these two may have no storage */
+    EBB_ARRAY_MAX_EXP_AVG_SQ, /* from here on, each may be absent */
     EBB_ARRAY_MASTER,
+    /* With either of these, a bf16 parameter's master is `master_low`. With the second, the moments
+     * are codes. */
+    EBB_ARRAY_MASTER_TIES,
+    EBB_ARRAY_MOMENT_SCALES,
     EBB_ARRAY_COUNT
 } ebb_adamw_array;
 

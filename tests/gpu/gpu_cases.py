@@ -102,6 +102,12 @@ def bf16_with_master_weights(mode):
     assert (report.optimizer_state.mapped_bytes > 0) == (mode == "virtual"), report
 
 
+@case("planned", "virtual")
+def moments_in_eight_bits(mode):
+    policy = Policy(optimizer_mode=mode)
+    assert_same_as_plain(in_bf16, policy=policy, overlap=mode == "planned", state_bits=8, steps=2)
+
+
 @case()
 def the_host_updates_alike_under_every_budget():
     peak_bytes = plain().peak_bytes
@@ -140,8 +146,10 @@ def adamw_with_no_session_follows_the_one_on_the_cpu(dtype):
             optimizer.step()
             if step == 1:
                 weight.data[0] = 3  # which the master weights must follow
-        masters.append(on_host({0: optimizer.state[weight].get("master", weight)})[0])
-    torch.testing.assert_close(*masters)
+        masters.append(on_host({0: optimizer.state_dict()["state"][0].get("master", weight)})[0])
+    torch.testing.assert_close(masters[0][1:], masters[1][1:])
+    # On the CPU a bf16 weight keeps its remainder, of at most half its last place.
+    torch.testing.assert_close(*masters, rtol=1e-5, atol=2**-7 if dtype is torch.bfloat16 else 1e-5)
 
 
 def zeroing_in_place(model, optimizer):

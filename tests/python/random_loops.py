@@ -221,7 +221,7 @@ class Loop:
     @event
     def edit_the_state(self):
         for tensor in self.optimizer.state.get(self.any_matrix(), {}).values():
-            if tensor.dim():
+            if tensor.dim() and tensor.is_floating_point():
                 tensor.mul_(0.5)
 
     @event

@@ -159,14 +159,16 @@ def test_low_precision_follows_fp32_master_weights(dtype):
     ours, theirs = twin_parameters(dtype=dtype)
     mine, reference = ebbtide.AdamW(ours, lr=1e-4), torch.optim.AdamW(theirs, lr=1e-4)
     step_both(mine, reference, 100)
-    masters = [mine.state[p]["master"] for p in ours]
+    masters = [state["master"] for state in mine.state_dict()["state"].values()]
     assert_close(masters, theirs)
     assert all(torch.equal(p, master.to(dtype)) for p, master in zip(ours, masters, strict=True))
 
     ours[3].data.fill_(100.0)
     theirs[3].data.fill_(100.0)
     step_both(mine, reference, 1)
-    assert_close(masters[3], theirs[3])
+    # A bf16 weight keeps its remainder, of at most half its last place.
+    master = mine.state_dict()["state"][3]["master"]
+    torch.testing.assert_close(master, theirs[3], rtol=1e-5, atol=0.25 * (dtype is torch.bfloat16))
 
 
 @pytest.mark.parametrize("amsgrad", [False, True])
@@ -274,8 +276,8 @@ def test_a_distributed_checkpoint_loads_with_or_without_master_weights(source, t
     dcp.save(saved, checkpoint_id=tmp_path)
     dcp.load(loaded, checkpoint_id=tmp_path)
     set_state_dict(model, optimizer, model_state_dict=loaded[0], optim_state_dict=loaded[1])
-    wanted = {"master": torch.zeros(16, 16)} | old.state[old_model.weight]
-    got = optimizer.state[model.weight]
+    wanted = {"master": old_model.weight.detach()} | old.state_dict()["state"][0]
+    got = optimizer.state_dict()["state"][0]
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, check_dtype=False)
 
 

@@ -103,6 +103,23 @@ def test_training_resumes_exactly(tmp_path, layout, kind, steps_before_loading):
     assert is_same(state_of(other, other_optimizer), state_of(model, optimizer))
 
 
+@pytest.mark.parametrize("layout", ["fsdp", "sharded"])
+@ranks.case
+def test_training_with_packed_state_resumes_exactly(tmp_path, layout):
+    def in_eight_bits(parameters, **options):
+        return ebbtide.AdamW(parameters, state_bits=8, **options)
+
+    (_, optimizer, model), (_, other_optimizer, other) = (
+        build(layout, seed, 11, kind=in_eight_bits) for seed in (0, 1)
+    )
+    take_steps(model, optimizer, [0, 1])
+    ebbtide.save(tmp_path, model, optimizer)
+    ebbtide.load(tmp_path, other, other_optimizer)
+    take_steps(model, optimizer, [2])
+    take_steps(other, other_optimizer, [2])
+    assert is_same(state_of(other, other_optimizer), state_of(model, optimizer))
+
+
 @pytest.mark.parametrize(
     ("layout", "depth"), [("ddp", 17), ("sharded", 26), ("fsdp", 33), ("stages", 17)]
 )

@@ -220,6 +220,7 @@ active_ddp: Any = nn.parallel.DistributedDataParallel._get_active_ddp_module
 ddp_parameters, ddp_has_rebuilt = map(attrgetter, ("_module_parameters", "_has_rebuilt_buckets"))
 DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 ignore_in_ddp: Any = nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model
+UNFLATTEN_STATE = "_unflatten_optim_state_dict"
 FSDP_MARK = "_is_fsdp_managed_module"
 PIPELINE_STAGE = ("torch.distributed.pipelining.stage", "_PipelineStageBase")
 

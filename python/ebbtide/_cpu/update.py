@@ -18,10 +18,10 @@ from .._base.tensors import (
     storage_address,
 )
 from .._pager import paging
-from .._pager.memory import Arrays, StateArray, Task, UpdateOptions
+from .._pager.update import Arrays, StateArray, Task, UpdateOptions
 
 #: EBB_ARRAY_COUNT, less the parameter and the gradient
-_NO_STATE = [None] * 4
+_NO_STATE = [None] * 6
 
 
 class HostUpdate:
@@ -100,9 +100,10 @@ class HostUpdater:
     def state_array(
         self, kind: StateArray, parameter: torch.Tensor, given: torch.Tensor | None
     ) -> torch.Tensor:
+        layout = kind.layout(parameter)
         if given is None:
-            return paging.blank(parameter.shape, kind.dtype, strides=dense_strides(parameter))
-        return _laid_out(given, kind.dtype, dense_strides(parameter))
+            return paging.blank(layout.shape, layout.dtype, strides=layout.strides)
+        return _laid_out(given, layout.dtype, layout.strides)
 
     def scaling(self, gradient: torch.Tensor, factor: float) -> HostScaling:
         return HostScaling(gradient, factor)

@@ -8,13 +8,17 @@ from torch import Tensor
 
 from .._base import torch_private
 from .._base.torch_private import copy_each
-from .._pager.memory import Arrays, UpdateOptions
+from .._pager.update import Arrays, UpdateOptions
+from . import packed
+from .scratch import gathered
 
-#: About what an update allocates for each element.
-SCRATCH_BYTES = 8
 # A kernel on fewer elements takes less time than its launch.
 _FEW = 1 << 18
-_ALIGNMENT = 32
+
+
+def scratch_bytes(arrays: Arrays) -> int:
+    """About what an update allocates for each element."""
+    return 8 if arrays[-1] is None else 32
 
 
 def sorted_for_kernels(tensors: dict[int, Tensor]) -> Iterable[dict[int, Tensor]]:
@@ -41,21 +45,29 @@ def update(slices: Iterable[tuple[Sequence[Any], Arrays]]) -> None:
     """
     alike: dict[tuple[Any, ...], list[Arrays]] = {}
     for options, arrays in slices:
-        kind = options, arrays[0].dtype, arrays[1].dtype, arrays[4] is None
+        kind = options, arrays[0].dtype, arrays[1].dtype, arrays[2].dtype, arrays[4] is None
         alike.setdefault(kind, []).append(arrays)
     for finish in [_begin(UpdateOptions(*kind[0]), members) for kind, members in alike.items()]:
         finish()
 
 
 def _begin(options: UpdateOptions, members: Sequence[Arrays]) -> Callable[[], None]:
-    parameters, gradients, exp_avgs, exp_avg_sqs, largest, masters = zip(*members, strict=True)
+    columns = zip(*members, strict=True)
+    parameters, gradients, exp_avgs, exp_avg_sqs, largest, masters, _, scales = columns
     has_masters, amsgrad = masters[0] is not None, largest[0] is not None
-    if has_masters:
+    unpacked: list[packed.Masters | packed.Moments] = []
+    if has_masters and masters[0].dtype is torch.int16:
+        unpacked.append(joined := packed.Masters(parameters, masters))
+        masters = joined.weights
+    elif has_masters:
         _follow(parameters, masters)
+    if scales[0] is not None:
+        unpacked.append(moments := packed.Moments(exp_avgs, exp_avg_sqs, scales))
+        exp_avgs, exp_avg_sqs = moments.exp_avgs, moments.exp_avg_sqs
     if options.gradient_scale != 1:
         gradients = torch_private.product_of_each(gradients, options.gradient_scale)
     if gradients[0].dtype is not torch.float32:
-        gradients = _copies(gradients, torch.float32)
+        _, gradients = gathered(gradients, torch.float32)
     step = gradients[0].new_full((), options.step)
 
     def finish() -> None:
@@ -76,19 +88,10 @@ def _begin(options: UpdateOptions, members: Sequence[Arrays]) -> Callable[[], No
         )
         if has_masters:
             copy_each(parameters, masters)
+        for state in unpacked:
+            state.store()
 
     return finish
-
-
-def _copies(arrays: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """In one allocation, each aligned so that the kernels can load vectors."""
-    counts = [array.numel() for array in arrays]
-    lengths = [count + -count % _ALIGNMENT for count in counts]
-    copies: tuple[Tensor, ...] = arrays[0].new_empty(sum(lengths), dtype=dtype).split(lengths)
-    if lengths != counts:
-        copies = tuple(copy[:count] for copy, count in zip(copies, counts, strict=True))
-    copy_each(copies, list(arrays))
-    return copies
 
 
 def _follow(parameters: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
@@ -107,7 +110,8 @@ def _follow(parameters: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
 
 
 def _follow_each(parameters: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
-    rounded, widened = _copies(masters, parameters[0].dtype), _copies(parameters, torch.float32)
+    _, rounded = gathered(masters, parameters[0].dtype)
+    _, widened = gathered(parameters, torch.float32)
     for parameter, master, narrow, wide in zip(parameters, masters, rounded, widened, strict=True):
         is_same = narrow.view(torch.int16) == parameter.view(torch.int16)
         torch.where(is_same, master, wide, out=master)

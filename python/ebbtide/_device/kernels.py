@@ -8,6 +8,7 @@ import torch
 
 from .._base.tensors import DTYPE_CODES, Layout
 from .._base.torch_private import storage_at
+from .._pager.update import StateArray, state_arrays
 from . import arithmetic
 
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
@@ -43,8 +44,16 @@ class Kernels:
 
     def _arrays(self, *details: Any) -> list[torch.Tensor | None]:
         dtype, gradient_dtype, count, addresses = details
-        dtypes = (_DTYPES[dtype], _DTYPES[gradient_dtype], *[torch.float32] * 4)
         return [
-            _view(self._device, address, count, dtype) if address else None
-            for address, dtype in zip(addresses, dtypes, strict=True)
+            _view(self._device, address, kind.length(count), kind.dtype) if address else None
+            for address, kind in zip(
+                addresses, _kinds(dtype, gradient_dtype, addresses[-1] != 0), strict=True
+            )
         ]
+
+
+@functools.cache
+def _kinds(dtype: int, gradient_dtype: int, has_codes: bool) -> Sequence[Any]:
+    given = StateArray("parameter", _DTYPES[dtype]), StateArray("gradient", _DTYPES[gradient_dtype])
+    state = state_arrays(_DTYPES[dtype], on_cpu=False, amsgrad=True, bits=8 if has_codes else 32)
+    return *given, *state

@@ -11,7 +11,6 @@ from .._base.tensors import (
     DTYPE_CODES,
     Layout,
     Role,
-    dense_strides,
     flat,
     has_strides,
     is_dense,
@@ -19,7 +18,7 @@ from .._base.tensors import (
 )
 from .._base.torch_private import storage_at
 from .._pager import paging
-from .._pager.memory import Arrays, StateArray, Task, Update, UpdateOptions
+from .._pager.update import SCALES, STATE_GROUP, Arrays, StateArray, Task, Update, UpdateOptions
 from . import arithmetic, norm
 from .blocks import ACTIVATION, Block, Scheduler, block_of
 from .contents import Contents, absent
@@ -67,14 +66,17 @@ class _DirectUpdate(_Update):
     def __init__(self, tasks: Sequence[Task]) -> None:
         super().__init__(tasks)
         self._batches: list[list[tuple[UpdateOptions, Arrays]]] = []
-        length, left = _BATCH_BYTES // arithmetic.SCRATCH_BYTES, 0
+        left_bytes = 0
         for task in tasks:
-            for part in _cut([None if a is None else _flat(a) for a in task.holders], length):
-                if part[0].numel() > left:
+            arrays = [None if array is None else _flat(array) for array in task.holders]
+            scratch_bytes = arithmetic.scratch_bytes(arrays)
+            for part in _cut(arrays, _BATCH_BYTES // scratch_bytes):
+                size_bytes = part[0].numel() * scratch_bytes
+                if size_bytes > left_bytes:
                     self._batches.append([])
-                    left = length
+                    left_bytes = _BATCH_BYTES
                 self._batches[-1].append((task.arguments, part))
-                left -= part[0].numel()
+                left_bytes -= size_bytes
 
     @torch.no_grad()
     def _go_on(self) -> None:
@@ -92,8 +94,12 @@ def _cut(arrays: Arrays, length: int) -> list[Arrays]:
     count = arrays[0].numel()
     if count <= length:
         return [arrays]
-    parts = (slice(first, first + length) for first in range(0, count, length))
-    return [[None if array is None else array[part] for array in arrays] for part in parts]
+    lengths = [length] * (len(arrays) - 1) + [SCALES.length(length)]
+    columns = [
+        [None] * -(-count // length) if array is None else array.split(own_length)
+        for array, own_length in zip(arrays, lengths, strict=True)
+    ]
+    return list(zip(*columns, strict=True))
 
 
 class _PagedUpdate(_Update):
@@ -191,7 +197,7 @@ class DeviceUpdater:
     def state_array(
         self, kind: StateArray, parameter: torch.Tensor, given: torch.Tensor | None
     ) -> torch.Tensor:
-        layout = Layout(kind.dtype, parameter.shape, dense_strides(parameter))
+        layout = kind.layout(parameter)
         scheduler = _open_scheduler(parameter) if parameter.numel() else None
         if given is not None and _serves_as_state(given, parameter, layout, scheduler):
             return given
@@ -220,10 +226,14 @@ class DeviceUpdater:
         parameter, gradient, copy_back = arrays[0], arrays[1], None
         with torch_private.no_subclass_function():
             are_contiguous = parameter.is_contiguous() and gradient.is_contiguous()
-        if not are_contiguous:  # the arithmetic takes flat arrays, so all must be laid out alike
+            offsets = int(parameter.storage_offset()) | int(gradient.storage_offset())
+        # The host would find such a group in two segments.
+        is_astride = arrays[-1] is not None and offsets % STATE_GROUP != 0 and _is_for_host(arrays)
+        if is_astride or not are_contiguous:  # the arithmetic takes flat arrays, laid out alike
             dense = parameter if is_dense(parameter) else parameter.contiguous()
+            dense = dense.clone() if is_astride else dense
             copy_back = None if dense is parameter else (parameter.data, dense)
-            if not has_strides(gradient, dense.stride()):
+            if is_astride or not has_strides(gradient, dense.stride()):
                 gradient = torch.empty_like(dense, dtype=gradient.dtype).copy_(gradient)
             arrays = [dense, gradient, *arrays[2:]]
         moments = block_of(arrays[_FIRST_STATE_ARRAY])
@@ -272,6 +282,15 @@ def _fill(state: torch.Tensor, given: torch.Tensor) -> None:
         target.copy_(staged)
 
 
+def _updates_on_host(scheduler: Scheduler) -> bool:
+    return _native.device_updates_on_host((scheduler.handle, 0, None))
+
+
+def _is_for_host(arrays: Arrays) -> bool:
+    moments = block_of(arrays[_FIRST_STATE_ARRAY])
+    return moments is not None and moments.is_sliced and _updates_on_host(moments.scheduler)
+
+
 def _paged_task(
     scheduler: Scheduler, key: int, options: UpdateOptions, arrays: Arrays
 ) -> tuple[Any, list[_Holder]]:
@@ -284,7 +303,14 @@ def _paged_task(
     with torch_private.no_subclass_function():
         ranges = [None if a is None else _start(a, p) for a, p in zip(arrays, places, strict=True)]
         types = DTYPE_CODES[parameter.dtype], DTYPE_CODES[gradient.dtype]
-        arguments = key, options, *types, parameter.numel(), arithmetic.SCRATCH_BYTES, ranges
+        arguments = (
+            key,
+            options,
+            *types,
+            parameter.numel(),
+            arithmetic.scratch_bytes(arrays),
+            ranges,
+        )
     return arguments, [place for place in places if place is not None]
 
 
@@ -304,6 +330,6 @@ def _holder(scheduler: Scheduler, tensor: torch.Tensor, role: Role, key: int) ->
     if block is not None and block.scheduler is scheduler and block.role != ACTIVATION:
         return block
     storage = tensor.untyped_storage()
-    if block is None and not _native.device_updates_on_host((scheduler.handle, 0, None)):
+    if block is None and not _updates_on_host(scheduler):
         return storage
     return scheduler.adopt(Contents(storage, is_present=True), role, key, is_fixed=True)

@@ -17,12 +17,12 @@ from .._base.patches import wrapped
 from .._base.ranks import local
 from .._base.tensors import DTYPE_CODES, Activity, Role, is_ordinary, plain_type
 from .._pager import paging, recovery
-from .._pager.memory import UpdateOptions
+from .._pager.update import UpdateOptions
 from . import dcp
 from . import in_backward as early
 from .clipping import gradient_norm, scale
 from .sharding import Shards
-from .state import check_alike, complete, converted, updater_for, usual_arrays
+from .state import OWN_NAMES, check_alike, complete, converted, unpacked, updater_for, usual_arrays
 from .updates import Updates, Work
 
 # As PyTorch's AdamW loads a group: what a missing key means, and what it overrides. Whether a state
@@ -70,6 +70,8 @@ class AdamW(torch.optim.Optimizer):
             before it is next used, so that the disk works while the next forward computes.
         in_backward: Each parameter is updated as soon as backward has completed its gradient, and
             the gradient is dropped. That rules out clipping, a GradScaler and accumulation.
+        state_bits: With 8, both moments are kept in 8 bits, with a scale for every 32 elements.
+            That rounds them. A `state_dict` has fp32 either way.
         shard_state: True, or a process group: each of these ranks, which must hold the same
             parameters and gradients, keeps the state of only its share of them.
     """
@@ -77,6 +79,7 @@ class AdamW(torch.optim.Optimizer):
     _ebbtide_pages_itself = True
     _overlap = False
     _in_backward = False
+    _state_bits = 32
     _shards: Shards | None = None
     _done = _Done()
 
@@ -96,8 +99,11 @@ class AdamW(torch.optim.Optimizer):
         fused: bool | None = None,
         overlap: bool = False,
         in_backward: bool = False,
+        state_bits: int = 32,
         shard_state: bool | ProcessGroup = False,
     ) -> None:
+        if state_bits not in (8, 32):
+            raise ValueError(f"state_bits must be 8 or 32; it is {state_bits!r}")
         if shard_state is not False:
             if overlap:
                 raise ValueError(
@@ -122,7 +128,7 @@ class AdamW(torch.optim.Optimizer):
             "decoupled_weight_decay": True,
         }
         super().__init__(params, defaults)
-        self._overlap, self._in_backward = overlap, in_backward
+        self._overlap, self._in_backward, self._state_bits = overlap, in_backward, state_bits
         if in_backward:
             early.enroll(self)
         _note_returns(type(self))
@@ -137,7 +143,11 @@ class AdamW(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self.wait()
         options = {"_overlap": self._overlap, "_in_backward": self._in_backward}
-        return super().__getstate__() | options | {"_shards": self._shards}
+        return (
+            super().__getstate__()
+            | options
+            | {"_state_bits": self._state_bits, "_shards": self._shards}
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -239,7 +249,8 @@ class AdamW(torch.optim.Optimizer):
         is None unless this is `step()`."""
         pager, is_step = paging.pager, stepped is not None
         snapshots = {id(group): _hyperparameters(group) for group in groups}
-        found = [(self.state[p], p, bool(group["amsgrad"])) for group, p, _ in work]
+        bits = self._state_bits
+        found = [(self.state[p], p, bool(group["amsgrad"]), bits) for group, p, _ in work]
         with torch_private.no_subclass_function():
             usual = [usual_arrays(*item) for item in found]
         counts: dict[int, tuple[torch.Tensor, int]] = {}  # a parameter may be listed twice
@@ -254,8 +265,8 @@ class AdamW(torch.optim.Optimizer):
                 maximize = bool(group["maximize"])
                 options[key] = UpdateOptions(*snapshots[id(group)], 1.0, count + 1, maximize)
             items.append(Work(parameter, gradient, arrays, options[key]))
-        overlaps = pager is not None and is_step and self._overlap and not is_inside_compiled_code()
-        updates = Updates(items, overlaps=overlaps)
+        hides_transfers = self._overlap and is_step and pager is not None and not pager.is_resting
+        updates = Updates(items, overlaps=hides_transfers and not is_inside_compiled_code())
         done = _Done(stepped=stepped, norm=self._done.norm)
 
         def commit() -> None:
@@ -301,13 +312,22 @@ class AdamW(torch.optim.Optimizer):
                 paging.zero(local(gradient))
 
     def state_dict(self) -> dict[str, Any]:
+        """In PyTorch's layout. What this optimizer keeps packed comes as a copy in fp32."""
         self.wait()
-        dcp.let_masters_be_missing()
-        return super().state_dict()
+        dcp.prepare()
+        owners = {id(state): p for p, state in self.state.items() if isinstance(p, torch.Tensor)}
+
+        def unpack(_: object, packed: dict[str, Any]) -> None:
+            for key, state in packed["state"].items():
+                if id(state) in owners and isinstance(state, dict):
+                    packed["state"][key] = unpacked(state, owners[id(state)])
+
+        with self.register_state_dict_post_hook(unpack, True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the state of this optimizer or of `torch.optim.AdamW`. As in PyTorch, tensors that
-        already have the right type are shared, not copied."""
+        are kept as they come are shared, not copied."""
         self.wait()
         loaded: dict[torch.Tensor, dict[str, Any]] = {}
 
@@ -315,11 +335,12 @@ class AdamW(torch.optim.Optimizer):
         def take_state(_: object, given: dict[str, Any]) -> dict[str, Any]:
             matched = self._matched_state(given)
             owned = {index: p for index, p in matched.items() if self._owns(p)}
-            loaded.update({p: converted(given["state"][i], p) for i, p in owned.items()})
-            rest = {key: value for key, value in given["state"].items() if key not in matched}
             for index, parameter in owned.items():
+                loaded[parameter] = converted(given["state"][index], parameter, self._state_bits)
+            rest = {key: value for key, value in given["state"].items() if key not in matched}
+            for index in owned:
                 entries = given["state"][index].items()
-                rest[index] = {name: v for name, v in entries if name not in loaded[parameter]}
+                rest[index] = {name: v for name, v in entries if name not in OWN_NAMES}
             groups = [self.defaults | _OLD_GROUP | g | _FIXED_KEYS for g in given["param_groups"]]
             return given | {"state": rest, "param_groups": groups}
 

@@ -10,7 +10,7 @@ from .._base import torch_private
 from .._base.compiled import is_inside_compiled_code
 from .._base.ranks import local, split_groups, sum_over
 from .._pager import paging, recovery
-from .._pager.memory import Updater
+from .._pager.update import Updater
 from .state import updater_for
 
 

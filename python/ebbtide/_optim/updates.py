@@ -8,9 +8,10 @@ import torch
 
 from .._base import torch_private
 from .._base.ranks import is_dtensor, local
+from .._base.tensors import has_other_holders, is_movable
 from .._pager import paging
-from .._pager.memory import Arrays, Task, Update, UpdateOptions, Updater
 from .._pager.pending import Pending
+from .._pager.update import Arrays, Task, Update, UpdateOptions, Updater
 from .state import updater_for
 
 
@@ -73,8 +74,19 @@ class Updates:
 
 
 def _may_wait(item: Work, pending: Pending) -> bool:
-    tensors = [item.parameter, item.gradient, *(a for a in item.state if a is not None)]
-    return not is_dtensor(item.parameter) and all(map(pending.may_wait, tensors))
+    if is_dtensor(item.parameter) or not all(map(pending.may_wait, item[:2])):
+        return False
+    return all(a is None or pending.may_wait(a) or _is_small_and_own(a) for a in item.state)
+
+
+def _is_small_and_own(array: torch.Tensor) -> bool:
+    """Packed state may be too small to move though its parameter is not. It can be guarded."""
+    if type(array) is not torch.Tensor or not array.is_cpu:
+        return False
+    if is_movable(array) or has_other_holders(array):
+        return False
+    storage = array.untyped_storage()
+    return storage.resizable() and not storage.is_shared()
 
 
 def _task(

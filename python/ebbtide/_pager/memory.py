@@ -1,7 +1,7 @@
-"""What the hooks and the optimizer need of the memory in which a model computes."""
+"""What the hooks need of the memory in which a model computes."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar
+from typing import Any, Protocol, TypeGuard, TypeVar
 
 import torch
 
@@ -121,93 +121,3 @@ class Memory(Protocol):
 
     def close(self) -> None:
         """Bring tensors back, and give up the budget."""
-
-
-class Update(Protocol):
-    """An update of parameters, announced and not yet made. It keeps its arrays alive."""
-
-    @property
-    def storage_keys(self) -> Sequence[int]:
-        """Of all that it reads or writes."""
-
-    @property
-    def storages(self) -> Sequence[torch.UntypedStorage]:
-        """The same, until it has run."""
-
-    def run(self) -> None:
-        """Another call goes on where this one failed, or does nothing if it did not."""
-
-
-class Scaling(Update, Protocol):
-    """The same for a gradient's multiplication. It keeps the memory alive, but not the tensor."""
-
-    factor: float
-    has_begun: bool
-
-
-class UpdateOptions(NamedTuple):
-    """ebb_adamw_options"""
-
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    gradient_scale: float
-    step: int
-    maximize: bool
-
-
-class StateArray(NamedTuple):
-    """An entry of a parameter's state. It is laid out as the parameter is."""
-
-    name: str
-    dtype: torch.dtype
-
-
-#: ebb_adamw_array: a parameter, its gradient and its state, with None for what it lacks.
-Arrays = Sequence[Any]
-
-
-class Task(NamedTuple):
-    """One parameter's update, as its updater has translated it."""
-
-    #: Tasks with the same venue can be announced together.
-    venue: object
-    arguments: Any
-    #: What keeps the memory alive.
-    holders: Sequence[Any]
-    #: A parameter that is not dense, and the copy that the task works on.
-    copy_back: tuple[torch.Tensor, torch.Tensor] | None
-
-
-class Updater(Protocol):
-    """AdamW's arithmetic on one kind of device, with or without a session."""
-
-    def takes(self, tensor: torch.Tensor) -> bool:
-        """Whether this is an ordinary tensor on that kind of device."""
-
-    def sum_squares(self, gradients: Sequence[torch.Tensor]) -> float:
-        """The same bits wherever the gradients are."""
-
-    def is_usual_state(self, array: Any, parameter: torch.Tensor) -> bool:
-        """A quick test, which may miss, that a contiguous array is placed as updates need it."""
-
-    def state_array(
-        self, kind: StateArray, parameter: torch.Tensor, given: torch.Tensor | None
-    ) -> torch.Tensor:
-        """`given` in the kind's type, placed and laid out as updates need it, and itself if it is
-        so already. Zeros for None."""
-
-    def scaling(self, gradient: torch.Tensor, factor: float) -> Scaling:
-        """Announce a multiplication in place, to the bits that an update with this `gradient_scale`
-        works with. Changes no tensor."""
-
-    def joint_scaling(self, gradients: Sequence[torch.Tensor], factor: float) -> Update | None:
-        """The same for all at once, if that is cheaper and none of them could wait."""
-
-    def task(self, key: int, options: UpdateOptions, arrays: Arrays) -> Task:
-        """Changes no tensor."""
-
-    def announce(self, tasks: Sequence[Task]) -> Update:
-        """For tasks of one venue, whose parameters share no memory. Changes no tensor."""

@@ -16,7 +16,8 @@ from .._base import threads, torch_private
 from .._base.ranks import local
 from .._base.tensors import has_strides, is_dense, tensors_in
 from . import guard
-from .memory import Memory, Scaling, Update
+from .memory import Memory
+from .update import Scaling, Update
 
 
 class _Entry(NamedTuple):

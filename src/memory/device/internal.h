@@ -8,7 +8,7 @@
 
 #define EBB_UNLIMITED_BYTES (SIZE_MAX / 4)
 
-/* An update on the host holds six, and transfers need some more. */
+/* An update on the host holds up to seven, and transfers need some more. */
 enum {
     EBB_FEWEST_BUFFERS = 8
 };
@@ -176,7 +176,7 @@ void ebb_device_release_segment(ebb_device *device, ebb_segment *segment);
 
 /* The bytes in a held segment's buffer have changed, or will by work on the current stream. */
 void ebb_device_note_change(ebb_device *device, ebb_segment *segment);
-void ebb_device_lend(ebb_device *device, ebb_segment *segment);
+void ebb_device_lend(ebb_device *device, ebb_segment *segment, size_t used_bytes);
 
 /* Waits for a busy buffer. */
 void ebb_device_finish(ebb_device *device, ebb_buffer *buffer);

@@ -113,10 +113,10 @@ bool ebb_device_upload(ebb_device *device, ebb_segment *segment, size_t offset_b
     return hand_to_device(device, segment->buffer, EBB_RACK_UPLOADING, device->inward.stream);
 }
 
-void ebb_device_lend(ebb_device *device, ebb_segment *segment) {
+void ebb_device_lend(ebb_device *device, ebb_segment *segment, size_t used_bytes) {
     ebb_device_note_change(device, segment);
-    ebb_device_counts(device, segment->piece)->mapped_bytes += segment->size_bytes;
-    ebb_device_time_mapped(device, segment->size_bytes);
+    ebb_device_counts(device, segment->piece)->mapped_bytes += used_bytes;
+    ebb_device_time_mapped(device, used_bytes);
     (void)hand_to_device(device, segment->buffer, EBB_RACK_MAPPED, device->sched.stream);
 }
 

@@ -64,13 +64,20 @@ static bool map_segment(ebb_device *device, ebb_spot spot, void **at) {
 void ebb_device_begin_slice(ebb_sched *sched, const ebb_job *job, ebb_slice *slice) {
     ebb_device *device = ebb_device_of(sched);
     bool on_host = runs_on_host(device, job);
+    size_t unit = 1;
     EBB_EACH_OPERAND (i, job) {
         ebb_spot spot = spot_of(device, job, slice, i);
+        const ebb_operand *operand = &job->task.operands[i];
+        size_t sharers = ebb_max(operand->sharers, 1);
+        unit = ebb_max(unit, sharers);
         if (on_host || !spot.segment->piece->owner) {
             size_t left_bytes = spot.segment->size_bytes - spot.offset_bytes;
-            slice->count = ebb_min(slice->count, left_bytes / job->task.operands[i].group_bytes);
+            slice->count = ebb_min(slice->count, left_bytes / operand->group_bytes * sharers);
         }
         slice->in_host_memory[i] = on_host || map_segment(device, spot, &slice->at[i]);
+    }
+    if (slice->first + slice->count < job->task.group_count) {
+        slice->count -= slice->count % unit;
     }
     if (slice->count == 0) {
         (void)ebb_device_ok(device, ebb_fail(EBB_UNSUPPORTED, "a task's group crosses a segment"));
@@ -134,7 +141,7 @@ static bool finish_on_device(ebb_device *device, ebb_slice *batch, ebb_slice *la
         ebb_segment *segment = spot_of(device, last->job, last, i).segment;
         /* After a failed launch too, since some of its work may be on the stream. */
         if (last->in_host_memory[i] && launches) {
-            ebb_device_lend(device, segment);
+            ebb_device_lend(device, segment, ebb_slice_range(last->job, last, i).size_bytes);
         }
         if (last->in_host_memory[i]) {
             ebb_device_release_segment(device, segment);

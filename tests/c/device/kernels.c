@@ -143,7 +143,7 @@ static void run_update(void *argument) {
 void launch_update(ebb_device_stream stream, const ebb_adamw_task *task, const ebb_slice *slice) {
     job update = {.task = *task};
     const ebb_dtype dtypes[EBB_ARRAY_COUNT] = {task->dtype, task->gradient_dtype};
-    for (size_t i = 0; i < EBB_ARRAY_COUNT; i++) {
+    for (size_t i = 0; i <= EBB_ARRAY_MASTER; i++) {
         update.views[i] = (view){(uintptr_t)slice->at[i], slice->count, dtypes[i]};
         standin_busy(stream,
                      slice->in_host_memory[i] ? bytes_of(update.views[i]) / LINK_BYTES_PER_NS : 0);

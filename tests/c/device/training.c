@@ -183,7 +183,7 @@ static void announce_update(training *self, size_t index, double scale) {
         .gradient_dtype = shape.dtype,
         .count = shape.count,
         .arrays = {{trained->value->block}, {trained->gradient->block}}};
-    for (ebb_adamw_array array = EBB_ARRAY_EXP_AVG; array < EBB_ARRAY_COUNT; array++) {
+    for (ebb_adamw_array array = EBB_ARRAY_EXP_AVG; array <= EBB_ARRAY_MASTER; array++) {
         if (!trained->state[array] && has_array(self, index, array)) {
             (void)DO(device, make_state, 4 * shape.count, array != EBB_ARRAY_MASTER,
                      &trained->state[array]);
@@ -236,7 +236,7 @@ void training_finish(training *self) {
         checksums[0] =
             /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): every parameter has a value */
             rig_read_checksum(device, trained->value->block, tensor_bytes(trained->value));
-        for (ebb_adamw_array array = EBB_ARRAY_EXP_AVG; array < EBB_ARRAY_COUNT; array++) {
+        for (ebb_adamw_array array = EBB_ARRAY_EXP_AVG; array <= EBB_ARRAY_MASTER; array++) {
             size_t size_bytes = trained->state[array] ? trained->value->view.count * 4 : 0;
             checksums[array] = rig_read_checksum(device, trained->state[array], size_bytes);
         }

@@ -133,7 +133,7 @@ static size_t run_task(ebb_kernel *kernel, void *storage, size_t group_bytes, si
     size_t result = 0;
     size_t *context = &result;
     ebb_task task = {.group_count = group_count,
-                     .operands = {{storage, 0, group_bytes, true}},
+                     .operands = {{storage, 0, group_bytes, true, 0}},
                      .apply = kernel,
                      .context = (void *)&context,
                      .context_bytes = sizeof context};

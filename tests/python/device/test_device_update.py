@@ -3,7 +3,7 @@
 import ebbtide
 import pytest
 import torch
-from ebbtide._device import arithmetic
+from ebbtide._device import arithmetic, update
 from gpu_cases import state_of
 from gpu_training import assert_same_tensors, open_session
 from torch import nn
@@ -34,9 +34,41 @@ def trained(device_memory=None, *, one_by_one=False, **options):
         return state_of(model, optimizer)
 
 
+@pytest.mark.parametrize("state_bits", [8, 32])
 @pytest.mark.parametrize("device_memory", [None, 1 << 20, 64 << 20])
-def test_batches_change_no_bit(device_memory):
-    assert_same_tensors(trained(device_memory), trained(one_by_one=True))
+def test_batches_change_no_bit(monkeypatch, device_memory, state_bits):
+    wanted = trained(one_by_one=True, state_bits=state_bits)
+    monkeypatch.setattr(update, "_BATCH_BYTES", 128 << 10)
+    assert_same_tensors(trained(device_memory, state_bits=state_bits), wanted)
+
+
+def in_eight_bits(place, device_memory=None, mode="planned", checkpoint=None):
+    """The weight lies at an odd offset. Its first step ends on ties."""
+    torch.manual_seed(0)
+    start, gradients = torch.randn(20_003).bfloat16(), torch.randn(4, 20_000).bfloat16()
+    model = nn.ParameterList([start.to(place)[3:]])
+    with open_session(device_memory) as session:
+        optimizer = ebbtide.AdamW(model.parameters(), lr=2**-8, weight_decay=0, state_bits=8)
+        if session:
+            session.attach(model, optimizer, policy=ebbtide.Policy(optimizer_mode=mode))
+        for step, gradient in enumerate(gradients):
+            model[0].grad = gradient.to(place)
+            optimizer.step()
+            if step == 1:
+                model[0].data[:100] = 0
+            if checkpoint:
+                ebbtide.save(checkpoint, model, optimizer)
+                ebbtide.load(checkpoint, model, optimizer)
+        return state_of(model, optimizer)
+
+
+@pytest.mark.parametrize("mode", ["planned", "host"])
+def test_eight_bits_follow_the_cpu_and_pass_through_a_checkpoint(mode, tmp_path):
+    got, on_cpu = in_eight_bits("cuda", 1 << 20, mode), in_eight_bits("cpu")
+    for name in ("0.master", "0.exp_avg", "0.exp_avg_sq"):
+        # A last bit may decide between two codes.
+        assert torch.isclose(got[name], on_cpu[name], rtol=1e-4, atol=1e-6).float().mean() > 0.99
+    assert_same_tensors(in_eight_bits("cuda", 1 << 20, mode, tmp_path), got)
 
 
 @pytest.mark.parametrize("device_memory", [None, 64 << 20])
