@@ -321,6 +321,25 @@ def test_a_sparse_gradient_is_refused_before_anything_changes():
     assert not optimizer.state
 
 
+@pytest.mark.parametrize("change", ["shape", "gradient", "type", "strides"])
+def test_what_changes_between_steps_is_checked_again(change):
+    ours, theirs = twin_parameters([(4, 6)])
+    mine, reference = ebbtide.AdamW(ours), torch.optim.AdamW(theirs)
+    step_both(mine, reference, 2)
+    moment = mine.state[ours[0]]["exp_avg"]
+    if change == "shape":
+        moment.data = moment.data[:2]
+    elif change == "gradient":
+        ours[0].grad.data = torch.ones(2)
+    else:
+        moment.data = moment.double() if change == "type" else moment.t().contiguous().t()
+        step_both(mine, reference, 2)
+        assert_close(ours, theirs)
+        return
+    with pytest.raises(ValueError, match="has the shape"):
+        mine.step()
+
+
 def test_other_types_are_refused():
     parameter = nn.Parameter(torch.ones(4, dtype=torch.float64))
     parameter.grad = torch.ones_like(parameter)

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from . import torch_private
 
 _SPLIT_GROUP = "_ebbtide_split_group"
+_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 class _GroupReference:
@@ -32,7 +33,7 @@ def mark_split(parameter: torch.Tensor, group: ProcessGroup) -> None:
 
 
 def is_dtensor(value: object) -> bool:
-    if type(value) is torch.Tensor:
+    if type(value) in _PLAIN:
         return False
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)

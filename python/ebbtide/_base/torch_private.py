@@ -5,7 +5,7 @@ Importing it loads neither the compiler nor `torch.export`, and changes nothing.
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -52,6 +52,17 @@ DATA = _C.TensorBase.data
 METHODS_WITHOUT_ELEMENTS = ("_is_view", "_is_zerotensor", "_has_compatible_shallow_copy_type")
 PROPERTIES_WITHOUT_ELEMENTS = ("_base", "_version")
 TYPED_STORAGE = "_typed_storage"
+
+
+def likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test, in C, that as many tensors have the classes, dispatch keys, types, devices, shapes
+    and strides that these have now. It keeps none of them alive."""
+    guards = _C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    check: Callable[..., bool] = guards.check
+    return check
+
 
 # Dispatch
 

@@ -1,7 +1,6 @@
 """AdamW's arithmetic on the CPU: the C kernel."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -9,7 +8,6 @@ from .. import _native
 from .._base.tensors import (
     DTYPE_CODES,
     RAM,
-    ByteRange,
     byte_range,
     dense_strides,
     has_strides,
@@ -94,9 +92,6 @@ class HostUpdater:
             squares += _native.sum_squares(byte_range(dense), DTYPE_CODES[dense.dtype])
         return squares
 
-    def is_usual_state(self, array: Any, parameter: torch.Tensor) -> bool:
-        return type(array) is torch.Tensor and array.is_cpu and array.data_ptr() % 4 == 0
-
     def state_array(
         self, kind: StateArray, parameter: torch.Tensor, given: torch.Tensor | None
     ) -> torch.Tensor:
@@ -124,18 +119,16 @@ class HostUpdater:
             paging.pager.backward.declare(gradient, key)
             storages = [a.untyped_storage() for a in (*arrays, *(copy_back or ())) if a is not None]
             holders = [(storage.data_ptr(), storage) for storage in storages]
-        ranges = [None if array is None else _start(array) for array in arrays]
+        # A task needs no sizes, and most tensors begin their storages.
+        ranges = [
+            None if a is None else byte_range(a) if a.storage_offset() else (a.data_ptr(), 0, 0)
+            for a in arrays
+        ]
         types = DTYPE_CODES[parameter.dtype], DTYPE_CODES[gradient.dtype]
         return Task(self, (key, options, *types, parameter.numel(), 0, ranges), holders, copy_back)
 
     def announce(self, tasks: Sequence[Task]) -> HostUpdate:
         return HostUpdate(tasks)
-
-
-def _start(array: Any) -> ByteRange:
-    """As `byte_range`, with no size, in half the time."""
-    offset_bytes = array.storage_offset() * array.itemsize
-    return array.data_ptr() - offset_bytes, offset_bytes, 0
 
 
 def _laid_out(tensor: torch.Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> torch.Tensor:

@@ -8,13 +8,13 @@ import torch
 
 from .._base.tensors import DTYPE_CODES, Layout
 from .._base.torch_private import storage_at
-from .._pager.update import StateArray, state_arrays
+from .._pager.update import Arrays, StateArray, state_arrays
 from . import arithmetic
 
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 #: Options, the parameter's and the gradient's type, a count, and the address of each array or 0.
-_Slice = tuple[tuple[Any, ...], int, int, int, Sequence[int]]
+_Slice = tuple[tuple[Any, ...], int, int, int, tuple[int, ...]]
 
 
 @functools.lru_cache(maxsize=8192)
@@ -22,6 +22,21 @@ def _view(device: torch.device, address: int, count: int, dtype: torch.dtype) ->
     """On a storage of its own, which no gate knows: a callback must not enter the scheduler. That
     owns nothing, so the view is right whenever its address comes up again."""
     return Layout(dtype, (count,), (1,)).on(storage_at(address, device, count * dtype.itemsize))
+
+
+@functools.lru_cache(maxsize=2048)
+def _arrays(
+    device: torch.device, dtype: int, gradient_dtype: int, count: int, addresses: tuple[int, ...]
+) -> Arrays:
+    kinds: list[Any] = [
+        StateArray("parameter", _DTYPES[dtype]),
+        StateArray("gradient", _DTYPES[gradient_dtype]),
+        *state_arrays(_DTYPES[dtype], on_cpu=False, amsgrad=True, bits=8 if addresses[-1] else 32),
+    ]
+    return [
+        _view(device, address, kind.length(count), kind.dtype) if address else None
+        for address, kind in zip(addresses, kinds, strict=True)
+    ]
 
 
 def elements_of(gradient: Any) -> torch.Tensor:
@@ -36,24 +51,8 @@ class Kernels:
 
     def update(self, batch: Sequence[_Slice]) -> None:
         with torch.inference_mode():  # in which alone a view that was made in it can be changed
-            arithmetic.update([(options, self._arrays(*rest)) for options, *rest in batch])
+            arithmetic.update([(each[0], _arrays(self._device, *each[1:])) for each in batch])
 
     def sum_squares(self, owner: Any) -> None:
         if owner.dtype in DTYPE_CODES:
             (owner.norm,) = arithmetic.norms([elements_of(owner)])
-
-    def _arrays(self, *details: Any) -> list[torch.Tensor | None]:
-        dtype, gradient_dtype, count, addresses = details
-        return [
-            _view(self._device, address, kind.length(count), kind.dtype) if address else None
-            for address, kind in zip(
-                addresses, _kinds(dtype, gradient_dtype, addresses[-1] != 0), strict=True
-            )
-        ]
-
-
-@functools.cache
-def _kinds(dtype: int, gradient_dtype: int, has_codes: bool) -> Sequence[Any]:
-    given = StateArray("parameter", _DTYPES[dtype]), StateArray("gradient", _DTYPES[gradient_dtype])
-    state = state_arrays(_DTYPES[dtype], on_cpu=False, amsgrad=True, bits=8 if has_codes else 32)
-    return *given, *state

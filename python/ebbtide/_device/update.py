@@ -22,7 +22,7 @@ from .._pager.update import SCALES, STATE_GROUP, Arrays, StateArray, Task, Updat
 from . import arithmetic, norm
 from .blocks import ACTIVATION, Block, Scheduler, block_of
 from .contents import Contents, absent
-from .gate import PagedTensor, gate
+from .gate import gate
 from .interrupts import Uninterrupted
 from .memory import DeviceMemory
 
@@ -184,16 +184,6 @@ class DeviceUpdater:
     def sum_squares(self, gradients: Sequence[torch.Tensor]) -> float:
         return norm.sum_squares(gradients)
 
-    def is_usual_state(self, array: Any, parameter: torch.Tensor) -> bool:
-        if array.get_device() != parameter.get_device():
-            return False
-        if type(array) is torch.Tensor:
-            return paging.pager is None and block_of(array) is None
-        block = block_of(array) if type(array) is PagedTensor else None
-        if block is None or not (block.is_sliced and block.scheduler.is_open):
-            return False
-        return bool(array.nbytes == block.contents.size_bytes)
-
     def state_array(
         self, kind: StateArray, parameter: torch.Tensor, given: torch.Tensor | None
     ) -> torch.Tensor:
@@ -224,11 +214,13 @@ class DeviceUpdater:
 
     def task(self, key: int, options: UpdateOptions, arrays: Arrays) -> Task:
         parameter, gradient, copy_back = arrays[0], arrays[1], None
+        moments = block_of(arrays[_FIRST_STATE_ARRAY])
+        scheduler = moments.scheduler if moments and moments.is_sliced else None
+        on_host = scheduler is not None and _updates_on_host(scheduler)
         with torch_private.no_subclass_function():
             are_contiguous = parameter.is_contiguous() and gradient.is_contiguous()
-            offsets = int(parameter.storage_offset()) | int(gradient.storage_offset())
-        # The host would find such a group in two segments.
-        is_astride = arrays[-1] is not None and offsets % STATE_GROUP != 0 and _is_for_host(arrays)
+        # The host would find a group of such a tensor in two segments.
+        is_astride = on_host and arrays[-1] is not None and any(map(_starts_in_group, arrays[:2]))
         if is_astride or not are_contiguous:  # the arithmetic takes flat arrays, laid out alike
             dense = parameter if is_dense(parameter) else parameter.contiguous()
             dense = dense.clone() if is_astride else dense
@@ -236,13 +228,22 @@ class DeviceUpdater:
             if is_astride or not has_strides(gradient, dense.stride()):
                 gradient = torch.empty_like(dense, dtype=gradient.dtype).copy_(gradient)
             arrays = [dense, gradient, *arrays[2:]]
-        moments = block_of(arrays[_FIRST_STATE_ARRAY])
-        if moments is None or not moments.is_sliced:
+        if scheduler is None:
             return Task(parameter.device, options, arrays, copy_back)
-        arguments, holders = _paged_task(moments.scheduler, key, options, arrays)
+        state = [moments, *[None if array is None else block_of(array) for array in arrays[3:]]]
+        holders = [
+            _holder(scheduler, arrays[0], Role.PARAMETER, key, on_host),
+            _holder(scheduler, gradient, Role.GRADIENT, key, on_host),
+            *filter(None, state),
+        ]
         if copy_back:
-            holders.append(_holder(moments.scheduler, parameter, Role.PARAMETER, key + 1))
-        return Task(moments.scheduler, arguments, holders, copy_back)
+            holders.append(_holder(scheduler, parameter, Role.PARAMETER, key + 1, on_host))
+        with torch_private.no_subclass_function():
+            ranges = [_start(arrays[0], holders[0]), _start(gradient, holders[1])]
+            facts = DTYPE_CODES[parameter.dtype], DTYPE_CODES[gradient.dtype], parameter.numel()
+        ranges += [block and (block.handle, 0, 0) for block in state]  # each fills its block
+        arguments = key, options, *facts, arithmetic.scratch_bytes(arrays), ranges
+        return Task(scheduler, arguments, holders, copy_back)
 
     def announce(self, tasks: Sequence[Task]) -> Update:
         venue = tasks[0].venue
@@ -286,41 +287,19 @@ def _updates_on_host(scheduler: Scheduler) -> bool:
     return _native.device_updates_on_host((scheduler.handle, 0, None))
 
 
-def _is_for_host(arrays: Arrays) -> bool:
-    moments = block_of(arrays[_FIRST_STATE_ARRAY])
-    return moments is not None and moments.is_sliced and _updates_on_host(moments.scheduler)
+def _starts_in_group(tensor: torch.Tensor) -> bool:
+    return tensor.storage_offset() % STATE_GROUP != 0
 
 
-def _paged_task(
-    scheduler: Scheduler, key: int, options: UpdateOptions, arrays: Arrays
-) -> tuple[Any, list[_Holder]]:
-    parameter, gradient, *state = arrays
-    places: list[Any] = [
-        _holder(scheduler, parameter, Role.PARAMETER, key),
-        _holder(scheduler, gradient, Role.GRADIENT, key),
-        *[None if array is None else block_of(array) for array in state],
-    ]
-    with torch_private.no_subclass_function():
-        ranges = [None if a is None else _start(a, p) for a, p in zip(arrays, places, strict=True)]
-        types = DTYPE_CODES[parameter.dtype], DTYPE_CODES[gradient.dtype]
-        arguments = (
-            key,
-            options,
-            *types,
-            parameter.numel(),
-            arithmetic.scratch_bytes(arrays),
-            ranges,
-        )
-    return arguments, [place for place in places if place is not None]
-
-
-def _start(array: Any, holder: _Holder) -> tuple[Any, int, int]:
+def _start(array: Any, holder: _Holder) -> Any:
     if type(holder) is Block:
         return holder.handle, array.storage_offset() * array.itemsize, 0
     return None, array.data_ptr(), 0
 
 
-def _holder(scheduler: Scheduler, tensor: torch.Tensor, role: Role, key: int) -> _Holder:
+def _holder(
+    scheduler: Scheduler, tensor: torch.Tensor, role: Role, key: int, on_host: bool
+) -> _Holder:
     """The device reaches what is not paged by its address. For the host that is a block, but only
     while the update lasts."""
     block = block_of(tensor)
@@ -330,6 +309,6 @@ def _holder(scheduler: Scheduler, tensor: torch.Tensor, role: Role, key: int) ->
     if block is not None and block.scheduler is scheduler and block.role != ACTIVATION:
         return block
     storage = tensor.untyped_storage()
-    if block is None and not _updates_on_host(scheduler):
+    if block is None and not on_host:
         return storage
     return scheduler.adopt(Contents(storage, is_present=True), role, key, is_fixed=True)

@@ -15,14 +15,15 @@ from .._base.compiled import is_inside_compiled_code
 from .._base.errors import StorageError
 from .._base.patches import wrapped
 from .._base.ranks import local
-from .._base.tensors import DTYPE_CODES, Activity, Role, is_ordinary, plain_type
+from .._base.tensors import Activity, Role
 from .._pager import paging, recovery
 from .._pager.update import UpdateOptions
 from . import dcp
 from . import in_backward as early
+from .checks import Checks
 from .clipping import gradient_norm, scale
 from .sharding import Shards
-from .state import OWN_NAMES, check_alike, complete, converted, unpacked, updater_for, usual_arrays
+from .state import OWN_NAMES, converted, unpacked
 from .updates import Updates, Work
 
 # As PyTorch's AdamW loads a group: what a missing key means, and what it overrides. Whether a state
@@ -128,6 +129,7 @@ class AdamW(torch.optim.Optimizer):
             "decoupled_weight_decay": True,
         }
         super().__init__(params, defaults)
+        self._checks = Checks()
         self._overlap, self._in_backward, self._state_bits = overlap, in_backward, state_bits
         if in_backward:
             early.enroll(self)
@@ -151,6 +153,7 @@ class AdamW(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._checks = Checks()
         if self._in_backward:
             early.enroll(self)
         _note_returns(type(self))
@@ -249,16 +252,13 @@ class AdamW(torch.optim.Optimizer):
         is None unless this is `step()`."""
         pager, is_step = paging.pager, stepped is not None
         snapshots = {id(group): _hyperparameters(group) for group in groups}
-        bits = self._state_bits
-        found = [(self.state[p], p, bool(group["amsgrad"]), bits) for group, p, _ in work]
-        with torch_private.no_subclass_function():
-            usual = [usual_arrays(*item) for item in found]
         counts: dict[int, tuple[torch.Tensor, int]] = {}  # a parameter may be listed twice
         options: dict[tuple[int, int], UpdateOptions] = {}
         items = []
-        for (group, parameter, gradient), item, arrays in zip(work, found, usual, strict=True):
-            arrays = arrays or complete(*item)
-            step = item[0]["step"]
+        for group, parameter, gradient in work:
+            state = self.state[parameter]
+            arrays = self._checks.state_arrays(state, parameter, group["amsgrad"], self._state_bits)
+            step = state["step"]
             _, count = counts.get(id(parameter)) or (step, int(step.item()))
             counts[id(parameter)] = step, count + 1
             if (key := (id(group), count + 1)) not in options:
@@ -288,7 +288,7 @@ class AdamW(torch.optim.Optimizer):
         with torch_private.no_subclass_function():  # gates and guards have no say in any of this
             work = [(group, p, grad) for group, p in members if (grad := p.grad) is not None]
             for _, parameter, gradient in work:
-                _check_tensors(parameter, gradient)
+                self._checks.check_gradient(parameter, gradient)
         return work
 
     @torch_private.disable_dynamo
@@ -408,36 +408,3 @@ def _hyperparameters(group: dict[str, Any]) -> _Hyperparameters:
             raise ValueError(f"{name} must be at least 0 and below {limit}; it is {value}")
     lr, beta1, beta2, eps, weight_decay = map(float, values.values())
     return lr, beta1, beta2, eps, weight_decay
-
-
-def _check_tensors(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-    if _are_usual(parameter, gradient):
-        return
-    if gradient.layout is not torch.strided:
-        raise TypeError("ebbtide.AdamW does not take sparse gradients: use torch.optim.SparseAdam")
-    updater = updater_for(parameter)
-    if not (updater.takes(local(parameter)) and updater.takes(local(gradient))):
-        raise TypeError(
-            f"ebbtide.AdamW takes ordinary tensors on the CPU or a CUDA device, not a "
-            f"{type(parameter).__name__} on {parameter.device}"
-        )
-    if parameter.dtype not in DTYPE_CODES or gradient.dtype not in (parameter.dtype, torch.float32):
-        raise TypeError(
-            f"ebbtide.AdamW takes fp32, bf16 and fp16, not a {parameter.dtype} parameter with a "
-            f"{gradient.dtype} gradient"
-        )
-    check_alike("the gradient", gradient, parameter)
-
-
-def _are_usual(parameter: torch.Tensor, gradient: torch.Tensor) -> bool:
-    """A quicker test, which may miss."""
-    return (
-        plain_type(parameter) in (torch.nn.Parameter, torch.Tensor)
-        and is_ordinary(gradient)
-        and parameter.dtype is gradient.dtype
-        and parameter.dtype in DTYPE_CODES
-        and parameter.shape == gradient.shape
-        and ((parameter.is_cpu and gradient.is_cpu) or (parameter.is_cuda and gradient.is_cuda))
-        and parameter.layout is torch.strided
-        and not parameter.is_neg()
-    )

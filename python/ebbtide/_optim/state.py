@@ -3,7 +3,6 @@
 Packed arrays are plain tensors, also for a DTensor: they are of this rank's part.
 """
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -46,40 +45,6 @@ def updater_for(parameter: torch.Tensor) -> Updater:
 
 
 # For an update
-
-
-def usual_arrays(
-    state: State, parameter: torch.Tensor, amsgrad: bool, bits: int
-) -> list[Any] | None:
-    """What `complete` returns, if a quick look shows that it has nothing to do."""
-    kinds, unwanted, blank = _expected(parameter.dtype, parameter.is_cpu, amsgrad, bits)
-    is_ready = type(state.get("step")) is torch.Tensor and unwanted.isdisjoint(state)
-    if not (is_ready and parameter.is_contiguous()) or is_dtensor(parameter):
-        return None
-    is_usual, shape, arrays = updater_for(parameter).is_usual_state, parameter.shape, list(blank)
-    for index, kind in kinds:
-        array = arrays[index] = state.get(kind.name)
-        if not (
-            isinstance(array, torch.Tensor)
-            and array.dtype is kind.dtype
-            and array.shape == ((kind.length(parameter.numel()),) if kind.per_group else shape)
-            and array.is_contiguous()
-            and is_usual(array, parameter)
-        ):
-            return None
-    return arrays
-
-
-@functools.cache
-def _expected(
-    *facts: Any,
-) -> tuple[Sequence[tuple[int, StateArray]], frozenset[str], Sequence[Any]]:
-    """The arrays by their places, the names that call for a conversion, and no arrays."""
-    kinds = state_arrays(*facts)
-    unwanted = {kind for form in _PACKINGS for kind in form.packed if kind not in kinds}
-    unwanted.update(kind for form in _PACKINGS if form.packed[0] in kinds for kind in form.wide)
-    places = [(index, kind) for index, kind in enumerate(kinds) if kind]
-    return places, frozenset(kind.name for kind in unwanted), [None] * len(kinds)
 
 
 def complete(state: State, parameter: torch.Tensor, amsgrad: bool, bits: int) -> list[Any]:

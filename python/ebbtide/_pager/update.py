@@ -120,9 +120,6 @@ class Updater(Protocol):
     def sum_squares(self, gradients: Sequence[torch.Tensor]) -> float:
         """The same bits wherever the gradients are."""
 
-    def is_usual_state(self, array: Any, parameter: torch.Tensor) -> bool:
-        """A quick test, which may miss, that a contiguous array is placed as updates need it."""
-
     def state_array(
         self, kind: StateArray, parameter: torch.Tensor, given: torch.Tensor | None
     ) -> torch.Tensor:

@@ -195,6 +195,23 @@ static void every_half_rounds_to_nearest_even(void **state) {
     }
 }
 
+static void packed_state_is_refused_unless_it_is_whole(void **state) {
+    (void)state;
+    fixture f;
+    set_up(&f);
+    int16_t low[COUNT] = {0};
+    f.arrays.master_low = low;
+    assert_int_equal(ebb_adamw_update(&f.options, &f.arrays), EBB_INVALID); /* not bf16 */
+    use_halves(&f, EBB_BF16);
+    assert_int_equal(ebb_adamw_update(&f.options, &f.arrays), EBB_INVALID); /* both forms */
+    assert_int_equal(ebb_adamw_pack(&f.arrays), EBB_OK);
+    f.arrays.master = NULL;
+    assert_int_equal(ebb_adamw_unpack(&f.arrays), EBB_INVALID);
+    assert_int_equal(ebb_adamw_update(&f.options, &f.arrays), EBB_OK);
+    f.arrays.moment_scales = f.largest;
+    assert_int_equal(ebb_adamw_update(&f.options, &f.arrays), EBB_INVALID); /* no codes */
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_hundred_steps_follow_the_formula),
@@ -202,6 +219,7 @@ int main(void) {
         cmocka_unit_test(master_weights_follow_an_edited_parameter),
         cmocka_unit_test(the_callers_floating_point_settings_are_ignored_and_kept),
         cmocka_unit_test(wrong_arguments_are_named),
+        cmocka_unit_test(packed_state_is_refused_unless_it_is_whole),
         cmocka_unit_test(each_tile_gets_its_sum_without_overflow),
         cmocka_unit_test(every_half_rounds_to_nearest_even),
     };
