@@ -101,17 +101,28 @@ def _follow(parameters: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
     short: list[tuple[Tensor, Tensor]] = []
     for pair in zip(parameters, masters, strict=True):
         (short if pair[0].numel() < _FEW else long).append(pair)
-    if len(short) < 2:
-        _follow_each(parameters, masters)
-        return
-    joined = torch.cat([pair[0] for pair in short]), torch.cat([pair[1] for pair in short])
-    _follow_each(*zip(joined, *long, strict=True))
-    copy_each([pair[1] for pair in short], joined[1].split([pair[0].numel() for pair in short]))
+    if long:
+        _follow_each(*zip(*long, strict=True))
+    if short:
+        _follow_joined(*zip(*short, strict=True))
+
+
+def _follow_joined(parameters: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
+    counts = [parameter.numel() for parameter in parameters]
+    joined = torch.cat(list(masters))
+    is_same = _have_same_bits(joined.to(parameters[0].dtype), torch.cat(list(parameters)))
+    widened = torch.empty_like(joined)
+    copy_each(widened.split_with_sizes(counts), list(parameters))
+    torch.where(is_same, joined, widened, out=joined)
+    copy_each(list(masters), joined.split_with_sizes(counts))
 
 
 def _follow_each(parameters: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
     _, rounded = gathered(masters, parameters[0].dtype)
     _, widened = gathered(parameters, torch.float32)
     for parameter, master, narrow, wide in zip(parameters, masters, rounded, widened, strict=True):
-        is_same = narrow.view(torch.int16) == parameter.view(torch.int16)
-        torch.where(is_same, master, wide, out=master)
+        torch.where(_have_same_bits(narrow, parameter), master, wide, out=master)
+
+
+def _have_same_bits(a: Tensor, b: Tensor) -> Tensor:
+    return a.view(torch.int16) == b.view(torch.int16)

@@ -288,7 +288,7 @@ def _updates_on_host(scheduler: Scheduler) -> bool:
 
 
 def _starts_in_group(tensor: torch.Tensor) -> bool:
-    return tensor.storage_offset() % STATE_GROUP != 0
+    return int(tensor.storage_offset()) % STATE_GROUP != 0
 
 
 def _start(array: Any, holder: _Holder) -> Any:

@@ -38,6 +38,7 @@ def trained(device_memory=None, *, one_by_one=False, **options):
 @pytest.mark.parametrize("device_memory", [None, 1 << 20, 64 << 20])
 def test_batches_change_no_bit(monkeypatch, device_memory, state_bits):
     wanted = trained(one_by_one=True, state_bits=state_bits)
+    monkeypatch.setattr(arithmetic, "_FEW", 1000)
     monkeypatch.setattr(update, "_BATCH_BYTES", 128 << 10)
     assert_same_tensors(trained(device_memory, state_bits=state_bits), wanted)
 
