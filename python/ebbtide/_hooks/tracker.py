@@ -180,14 +180,16 @@ class Tracker(Pager):
             if next(module.parameters(), None) is None:
                 return  # a loss, or a transform in some loader's thread
             current = self._begin_pass(module)
+        elif current.vigil:
+            self._check_in(current, module)
+            if current.owes_hooks:
+                return
         inherited = current.calls[-1].rule if current.calls else _PLANNED_RULE
         call = _Call(module, self.rules.get(module, inherited))
         current.calls.append(call)
         self._layers_run += call.rule is not inherited and call.rule.is_layer
 
         current.let_go()
-        if current.vigil:
-            self._check_in(current, module)
         if self.memory.is_resting:
             return
         if torch_private.children(module):
@@ -202,9 +204,9 @@ class Tracker(Pager):
                     call.undo = autocast.watch_casts(self.memory)
 
     def _check_in(self, current: _Pass, module: nn.Module) -> None:
-        count = current.entries
         current.entries += 1
-        if count and (count < _CHECK_IN_STRIDE or count % _CHECK_IN_STRIDE == 0):
+        if current.entries < _CHECK_IN_STRIDE or current.entries % _CHECK_IN_STRIDE == 0:
+            current.let_go()
             current.vigil = self.memory.check_in(id(module), begins_pass=False)
         if current.owes_hooks and not self.memory.is_resting:
             current.owes_hooks, current.hooks_saving = False, True
@@ -268,7 +270,12 @@ class Tracker(Pager):
 
     def _leave(self, module: nn.Module) -> None:
         current = self._thread.current
-        if current is None or all(call.module is not module for call in reversed(current.calls)):
+        if current is None:
+            return
+        for call in reversed(current.calls):
+            if call.module is module:
+                break
+        else:
             return
         while True:
             call = current.calls.pop()
