@@ -81,6 +81,7 @@ static ebb_status change_activity(ebb_sched *sched, ebb_activity activity) {
         return EBB_OK;
     }
     if (!sched->memory->needs_notice) {
+        sched->memory->observe(sched); /* the user's code may have freed what was last seen */
         sched->memory->time_point(sched, activity != EBB_EVALUATING);
     } else if (!ebb_sched_has_failed(sched)) {
         give_notice_of_activity(sched, activity, activity != EBB_EVALUATING && !ends_evaluation);

@@ -351,6 +351,16 @@ def test_evicted_tensors_are_ordinary(access, overlap, disk_folder):
     assert seen[2:] == seen[:2]
 
 
+def test_memory_that_is_freed_between_steps_is_not_held_against_the_next():
+    def update(model, optimizer):
+        training.update(model, optimizer)
+        passing = b"x" * (64 * MIB)
+        torch.ones(MIB)  # at which the session sees it
+        del passing
+
+    assert_same_as_resident(heavy_model, light_pass, room_mib=32, run_update=update, steps=2)
+
+
 def test_overlap_returns_before_the_update_and_leaves_the_users_modes_alone():
     train(heavy_model, light_pass)
     with tight_session(ROOM_MIB) as session:
