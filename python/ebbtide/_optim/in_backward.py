@@ -9,7 +9,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -252,7 +252,8 @@ class _Backward:
             return
         if not _is_sole_holder(parameter):  # such as a detached copy that backward has yet to read
             return
-        self._update(optimizer, [member])
+        with _in_place(parameter):
+            self._update(optimizer, [member])
         if paging.pager:
             self._until_the_engine_returns.enter_context(
                 paging.pager.pending.refusing_aliases(parameter, self.reveal)
@@ -293,6 +294,14 @@ class _Backward:
 
     def zero(self, tensor: torch.Tensor) -> bool:
         return False
+
+
+def _in_place(parameter: torch.Tensor) -> AbstractContextManager[None]:
+    """Holds the gradient. It has just been whole, and copying any of it out would be in vain."""
+    pager = paging.pager
+    if pager is None or pager.is_resting or not pager.memory.is_movable(parameter.grad):
+        return nullcontext()
+    return pager.holding([parameter.grad], write=False, key=id(parameter) + 2)
 
 
 def _is_sole_holder(parameter: torch.Tensor) -> bool:
