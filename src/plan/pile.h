@@ -11,17 +11,10 @@ typedef struct ebb_pile {
     bool lacks_memory;
 } ebb_pile;
 
-static inline void *ebb_pile_add(ebb_pile *pile, void *array) {
-    pile->lacks_memory |= !array;
-    return pile->arrays[pile->count++] = array;
-}
+void *ebb_pile_add(ebb_pile *pile, void *array);
 
 #define EBB_PILE_ZEROS(pile, count, type) ebb_pile_add((pile), calloc((count), sizeof(type)))
 
-static inline void ebb_pile_free(ebb_pile *pile) {
-    while (pile->count > 0) {
-        free(pile->arrays[--pile->count]);
-    }
-}
+void ebb_pile_free(ebb_pile *pile);
 
 #endif
