@@ -29,6 +29,8 @@ from ._replacing import replaced
 # fails on our checkpoint, where it would otherwise resume with a fresh optimizer and not say so.
 _OPTIMIZER_FOLDER = "ebbtide-optimizer"
 
+_ADAMW_DEFAULTS = inspect.signature(AdamW).parameters
+
 # Saving and loading have no public hooks. These are overridden, with their first arguments.
 _PRIVATE_METHODS = {
     "_save": ["output_dir", "state_dict"],
@@ -50,6 +52,7 @@ class Trainer(transformers.Trainer):
         policy: For that `attach`.
         overlap: For the `ebbtide.AdamW` that it makes.
         in_backward: For that too. It needs `max_grad_norm=0`, and no gradient norm is logged.
+        state_bits: For that too.
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class Trainer(transformers.Trainer):
         policy: Policy | None = None,
         overlap: bool = False,
         in_backward: bool = False,
+        state_bits: int = 32,
         **kwargs: Any,
     ) -> None:
         _check_private_methods()
@@ -67,13 +71,15 @@ class Trainer(transformers.Trainer):
         if policy is not None and session is None:
             raise ValueError("a policy needs a session: pass session= too")
         self._session, self._policy = session, policy
-        self._own_options = {"overlap": overlap, "in_backward": in_backward}
+        options = {"overlap": overlap, "in_backward": in_backward, "state_bits": state_bits}
+        self._own_options = {k: v for k, v in options.items() if v != _ADAMW_DEFAULTS[k].default}
         super().__init__(*args, **kwargs)
-        for name, is_set in self._own_options.items():
-            if is_set and self._options_of_own_optimizer() is None:
+        for name, value in self._own_options.items():
+            if self._options_of_own_optimizer() is None:
                 raise ValueError(
-                    f"{name}=True is for the AdamW that the Trainer makes from optim='adamw_torch' "
-                    "or 'adamw_torch_fused'. With an ebbtide.AdamW of your own, pass it there"
+                    f"{name}={value} is for the AdamW that the Trainer makes from "
+                    "optim='adamw_torch' or 'adamw_torch_fused'. With an ebbtide.AdamW of your "
+                    "own, pass it there"
                 )
         self._check_in_backward()
         self._attach(self._bare_model)
@@ -111,7 +117,7 @@ class Trainer(transformers.Trainer):
     def _updates_in_backward(self) -> bool:
         optimizer = self._bare_optimizer
         if optimizer is None:
-            return self._own_options["in_backward"]
+            return "in_backward" in self._own_options
         return isinstance(optimizer, AdamW) and optimizer._in_backward
 
     def _check_in_backward(self) -> None:

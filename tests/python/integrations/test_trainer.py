@@ -261,3 +261,10 @@ def test_ours_updates_in_backward_unless_the_arguments_need_gradients(disk_folde
     early, plain = run(True, max_grad_norm=0), run(False, max_grad_norm=0)
     assert not any("grad_norm" in entry for entry in early.values)
     assert_same_tensors(early.models[0].state_dict(), plain.models[0].state_dict())
+
+
+def test_ours_passes_state_bits_only_to_the_optimizer_that_it_makes(disk_folder):
+    trainer = trainer_for(tiny(), disk_folder, own={"state_bits": 8})
+    assert trainer.create_optimizer()._state_bits == 8
+    with pytest.raises(ValueError, match="state_bits=8 is for the AdamW that the Trainer makes"):
+        trainer_for(tiny(), disk_folder, own={"state_bits": 8}, optim="sgd")
