@@ -56,8 +56,8 @@ class Budget(NamedTuple):
 BUDGETS = (
     Budget("76GiB", Target(1.1, PLAIN)),
     Budget("40GiB", Target(1.2, PLAIN)),
-    Budget("24GiB", Target(1.0, CHECKPOINTING)),
-    Budget("12GiB", Target(2.0, PLAIN), overlap=True),
+    Budget("24GiB", Target(1.0, CHECKPOINTING), recompute_layers="auto"),
+    Budget("12GiB", Target(2.0, PLAIN), overlap=True, recompute_layers="auto"),
 )
 
 

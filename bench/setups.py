@@ -34,6 +34,19 @@ def _decoder(width: int, mlp_width: int, depth: int, vocabulary: int) -> dict[st
 # the same on every machine.
 SLOW_DISK_BYTES_PER_PLAIN_STEP = 5.7e9
 
+
+class SlowVariant(NamedTuple):
+    options: dict[str, int]
+    most_gib_moved: float  # the targets, for a workload that has others too
+    most_times_plain: float | None = None
+
+
+SLOW_VARIANTS = {
+    "overlap": SlowVariant({"overlap": True}, 12.0),
+    "8-bits": SlowVariant({"overlap": True, "state_bits": 8}, 9.0, 1.9),
+    "in-backward": SlowVariant({"in_backward": True, "state_bits": 8}, 6.8, 1.4),
+}
+
 _NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 
 WORKLOADS = {
@@ -73,11 +86,12 @@ class Setup:
     allow_mib: int | None = None  # Ebbtide with None has no session
     overlap: bool = False
     in_backward: bool = False  # which rules out clipping
+    state_bits: int = 32
     on_slow_disk: bool = False
 
     @property
     def trains_as_plain(self) -> bool:
-        return not self.in_backward
+        return not self.in_backward and self.state_bits == 32
 
 
 PLAIN = Setup("plain", "pytorch")
@@ -100,12 +114,11 @@ def budgeted(allow_mib: int, *, overlap: bool = True) -> Setup:
 def slowed(workload: Workload) -> list[Setup]:
     if not (allow_mib := workload.slow_disk_mib):
         return []
-    variants = {"overlap": {"overlap": True}, "in-backward": {"in_backward": True}}
     return [
         Setup(
             f"slow-{allow_mib}-{name}", "ebbtide", allow_mib=allow_mib, on_slow_disk=True, **options
         )
-        for name, options in variants.items()
+        for name, (options, *_) in SLOW_VARIANTS.items()
     ]
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from disk import AIO, DIRECTIONS, QUEUE
 from results import OUR_UPDATE, Results, Spread, peak_mib, step_seconds
 from runs import Outcome
-from setups import PLAIN, WORKLOADS, ZERO3_SMALLEST, budgeted, compared
+from setups import PLAIN, SLOW_VARIANTS, WORKLOADS, ZERO3_SMALLEST, budgeted, compared, slowed
 
 ASSUMED_DISK_RATE = 1.7e9
 SHARE_OF_ZERO3_MEMORY = 0.5
@@ -25,6 +25,7 @@ def judge(results: Results) -> Iterator[Verdict]:
     for model, setups in results.training.items():
         yield from _against_plain(model, setups)
         yield from _against_zero3(model, setups)
+        yield from _on_the_slow_disk(model, setups)
         yield from _promises(model, setups)
         yield from _same_work(model, setups)
     yield from _against_aio(results)
@@ -71,6 +72,20 @@ def _against_zero3(model: str, setups: dict[str, list[Outcome]]) -> Iterator[Ver
         f"{share:.2f} of the memory, {speed.text(2, 'x')}",
         share <= SHARE_OF_ZERO3_MEMORY and speed.median >= TIMES_ZERO3_SPEED,
     )
+
+
+def _on_the_slow_disk(model: str, setups: dict[str, list[Outcome]]) -> Iterator[Verdict]:
+    workload, plain = WORKLOADS[model], setups.get(PLAIN.name)
+    for setup, variant in zip(slowed(workload), SLOW_VARIANTS.values(), strict=False):
+        if not (workload.targets and (ours := setups.get(setup.name))):
+            continue
+        moved = Spread.of((run.read_bytes + run.written_bytes) / 2**30 for run in ours)
+        target = f"`{model}`, `{setup.name}`: at most {variant.most_gib_moved} GiB moved"
+        yield Verdict(target, moved.text(1, " GiB"), moved.median <= variant.most_gib_moved)
+        if plain and (most_ratio := variant.most_times_plain):
+            ratio = Spread.of_ratios(step_seconds(ours), step_seconds(plain))
+            target = f"`{model}`, `{setup.name}`: at most {most_ratio}x plain's time"
+            yield Verdict(target, ratio.text(2, "x"), ratio.median <= most_ratio)
 
 
 def _promises(model: str, setups: dict[str, list[Outcome]]) -> Iterator[Verdict]:

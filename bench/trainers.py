@@ -67,7 +67,11 @@ def with_pytorch(model: torch.nn.Module) -> Trainer:
 def with_ebbtide(model: torch.nn.Module, job: Job, session: ebbtide.Session | None) -> Trainer:
     setup = job.setup
     optimizer = ebbtide.AdamW(
-        model.parameters(), lr=LR, overlap=setup.overlap, in_backward=setup.in_backward
+        model.parameters(),
+        lr=LR,
+        overlap=setup.overlap,
+        in_backward=setup.in_backward,
+        state_bits=setup.state_bits,
     )
     if session:
         session.attach(model, optimizer)

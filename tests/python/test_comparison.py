@@ -95,6 +95,8 @@ def test_it_judges_and_draws_saved_results(tmp_path):
         "`llama-325m` in 768 MiB: half": ["0.54 of the memory, 2.61x", "**missed**"],
         "`llama-325m`: every set-up's losses": ["1.4286%", "**missed**"],
         "`llama-325m`: every budget holds": ["8 MiB to spare", "met"],
+        "`llama-325m`, `slow-768-in-backward`: at most 6.8 GiB": ["0.0 GiB", "met"],
+        "`llama-325m`, `slow-768-in-backward`: at most 1.4x": ["2.00x", "**missed**"],
         "At least the write rate": ["1.50x", "met"],
         "At least the read rate": ["0.50x", "**missed**"],
         "The update in fp32": ["1.50x", "met"],
