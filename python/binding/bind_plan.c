@@ -61,8 +61,9 @@ static PyObject *plan_remedy(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int may_overlap = 0;
     int may_update_in_backward = 0;
     ebb_remedy_limits limits = {0};
-    EBB_PARSE("O&O&pp(kk)", parse_trace, &trace, parse_options, &options, &may_overlap,
-              &may_update_in_backward, &limits.spare_bytes[0], &limits.spare_bytes[1])
+    EBB_PARSE("O&O&pp(kk)d", parse_trace, &trace, parse_options, &options, &may_overlap,
+              &may_update_in_backward, &limits.spare_bytes[0], &limits.spare_bytes[1],
+              &limits.state_saving)
     limits.may_overlap = may_overlap;
     limits.may_update_in_backward = may_update_in_backward;
     ebb_prescription got;

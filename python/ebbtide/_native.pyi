@@ -84,6 +84,7 @@ def plan_remedy(
     may_overlap: bool,
     may_update_in_backward: bool,
     spare_bytes: tuple[int, int],
+    state_saving: float,
     /,
 ) -> tuple[int, int, int, int]: ...
 

@@ -1,6 +1,7 @@
 #include "plan/remedy.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/error.h"
 #include "base/numbers.h"
@@ -27,6 +28,25 @@ static ebb_status predict_reordered(const ebb_trace *trace, const ebb_plan_optio
     EBB_TRY(ebb_reorder_updates(trace, place, &changed));
     ebb_status status = ebb_predict(&changed.trace, options, forecast);
     ebb_pile_free(&changed.pile);
+    return status;
+}
+
+static ebb_status predict_smaller_state(const ebb_trace *trace, const ebb_plan_options *options,
+                                        double saving, ebb_forecast *forecast) {
+    ebb_traced_piece *pieces = malloc((trace->piece_count + 1) * sizeof *pieces);
+    if (!pieces) {
+        return ebb_out_of_memory("the changed trace");
+    }
+    for (size_t i = 0; i < trace->piece_count; i++) {
+        pieces[i] = trace->pieces[i];
+        if (pieces[i].role == EBB_ROLE_OPTIMIZER) {
+            pieces[i].size_bytes -= (uint64_t)(saving * (double)pieces[i].size_bytes);
+        }
+    }
+    ebb_trace changed = *trace;
+    changed.pieces = pieces;
+    ebb_status status = ebb_predict(&changed, options, forecast);
+    free(pieces);
     return status;
 }
 
@@ -88,6 +108,10 @@ static ebb_status try_remedy(const ebb_trace *trace, ebb_plan_options options,
         tried->added_bytes =
             grow(&tiers[1], (uint64_t)ebb_tier_bytes(&tiers[1]), limits->spare_bytes[1]);
         break;
+    case EBB_SMALLER_STATE:
+        return limits->state_saving > 0
+                   ? predict_smaller_state(trace, &options, limits->state_saving, forecast)
+                   : EBB_OK;
     default:
         speed_up_disk(&options);
     }

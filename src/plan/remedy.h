@@ -8,9 +8,10 @@
 typedef enum ebb_remedy {
     EBB_OVERLAP,
     EBB_UPDATE_IN_BACKWARD,
-    EBB_MORE_MEMORY, /* twice the first tier's room for pieces */
-    EBB_MORE_RAM,    /* twice the second tier, of three */
-    EBB_FASTER_DISK, /* twice the rates of the last tier */
+    EBB_MORE_MEMORY,   /* twice the first tier's room for pieces */
+    EBB_MORE_RAM,      /* twice the second tier, of three */
+    EBB_SMALLER_STATE, /* the only one that changes results */
+    EBB_FASTER_DISK,   /* twice the rates of the last tier */
     EBB_NO_REMEDY
 } ebb_remedy;
 
@@ -19,6 +20,7 @@ typedef struct ebb_remedy_limits {
     bool may_overlap;
     bool may_update_in_backward; /* it is left out anyway if the step accumulates gradients */
     uint64_t spare_bytes[2];     /* by which each of the first two tiers could grow */
+    double state_saving;         /* the share by which the optimizer's state could shrink */
 } ebb_remedy_limits;
 
 typedef struct ebb_prescription {

@@ -76,18 +76,18 @@ def test_the_report_gives_the_writes_of_the_last_step_and_of_a_day():
 
 
 @pytest.mark.parametrize(
-    ("options", "may_overlap", "may_update_in_backward"),
+    ("options", "may_overlap", "may_update_in_backward", "state_saving"),
     [
-        ({}, True, True),
-        ({"overlap": True}, False, True),
-        ({"clips": True}, True, False),
-        ({"in_backward": True}, False, False),
-        ({"make_optimizer": torch.optim.SGD}, False, False),
+        ({}, True, True, 1 - 2.25 / 8),
+        ({"overlap": True, "amsgrad": True}, False, True, 1 - 6.25 / 12),
+        ({"clips": True, "state_bits": 8}, True, False, 0),
+        ({"in_backward": True}, False, False, 1 - 2.25 / 8),
+        ({"make_optimizer": torch.optim.SGD}, False, False, 0),
     ],
     ids=str,
 )
 def test_it_offers_only_what_the_loop_allows_and_lacks(
-    options, may_overlap, may_update_in_backward, monkeypatch
+    options, may_overlap, may_update_in_backward, state_saving, monkeypatch
 ):
     monkeypatch.setattr(advice, "_NOTABLE_STALL_SHARE", -1)
     with ebbtide.Session("100%") as session:
@@ -95,14 +95,17 @@ def test_it_offers_only_what_the_loop_allows_and_lacks(
     with mock.patch.object(_native, "plan_remedy", wraps=_native.plan_remedy) as plan_remedy:
         assert session.report().advice is None  # everything fits
     assert plan_remedy.call_args.args[2:4] == (may_overlap, may_update_in_backward)
+    assert plan_remedy.call_args.args[5] == pytest.approx(state_saving)
 
 
-def test_it_names_an_option_a_budget_that_the_machine_has_or_a_disk():
+def test_it_names_an_option_a_budget_that_the_machine_has_or_a_disk(monkeypatch):
     with tight_session(20) as session:
         _job = trained(session, clips=True)
         report = advised(session, disk_seconds=0.1)
         assert "50% of the last step. What would help most is AdamW(overlap=True)." in str(report)
         assert report.advice.seconds_after == pytest.approx(1, abs=0.03)
+        assert advised(session, disk_seconds=5).advice.change == "AdamW(state_bits=8)"
+        monkeypatch.setattr(ebbtide.AdamW, "_saving_of_8_bits", lambda _: 0)
         assert advised(session, disk_seconds=5).advice.change == "a disk that is twice as fast"
         more_mib = session.report().budget_bytes // MIB + 24
         spare_bytes = more_mib * MIB - session.report().budget_bytes

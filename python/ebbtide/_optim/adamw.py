@@ -17,7 +17,7 @@ from .._base.patches import wrapped
 from .._base.ranks import local
 from .._base.tensors import Activity, Role
 from .._pager import paging, recovery
-from .._pager.update import UpdateOptions
+from .._pager.update import UpdateOptions, state_arrays
 from . import dcp
 from . import in_backward as early
 from .checks import Checks
@@ -238,6 +238,21 @@ class AdamW(torch.optim.Optimizer):
 
     def _settings(self) -> list[object]:
         return [(_hyperparameters(g), g["amsgrad"], g["maximize"]) for g in self.param_groups]
+
+    def _saving_of_8_bits(self) -> float:
+        """As a share of the state, for the report's advice."""
+        with torch_private.no_torch_function():
+            now, packed = (
+                sum(
+                    array.length(p.numel()) * array.dtype.itemsize
+                    for group in self.param_groups
+                    for p in group["params"]
+                    for array in state_arrays(p.dtype, p.is_cpu, group["amsgrad"], bits)
+                    if array and self.state.get(p)
+                )
+                for bits in (self._state_bits, 8)
+            )
+        return 1 - packed / now if now else 0
 
     def _update_now(self, members: list[early.Member]) -> None:
         work = self._with_gradients(members)

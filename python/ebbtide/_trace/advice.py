@@ -17,7 +17,8 @@ PLANNED_SHARE_OF_RAM = 45 / 64
 _NOTABLE_STALL_SHARE = 0.1
 #: Advice leaves the rest of the machine's memory, and of a device's, to others.
 _MOST_OF_A_MEMORY = "90%"
-_OVERLAP, _IN_BACKWARD, _MORE_MEMORY, _MORE_RAM, _FASTER_DISK = range(5)  # ebb_remedy
+# ebb_remedy
+_OVERLAP, _IN_BACKWARD, _MORE_MEMORY, _MORE_RAM, _SMALLER_STATE, _FASTER_DISK = range(6)
 
 
 def with_advice(
@@ -32,16 +33,22 @@ def with_advice(
     return report
 
 
-def _allowed_options(optimizers: list[Any]) -> tuple[bool, bool]:
-    """Whether `overlap` and `in_backward` could be switched on, and would take effect."""
+def _allowed_options(optimizers: list[Any]) -> tuple[bool, bool, float]:
+    """Whether `overlap` and `in_backward` could be switched on, and would take effect, and the
+    share of the state that `state_bits=8` would save."""
     are_ours = all(getattr(each, "_ebbtide_pages_itself", False) for each in optimizers)
-    if not (optimizers and are_ours) or any(o._in_backward or o._shards for o in optimizers):
-        return False, False
+    if not (optimizers and are_ours):
+        return False, False, 0
+    saving = min(each._saving_of_8_bits() for each in optimizers)
+    if any(each._in_backward or each._shards for each in optimizers):
+        return False, False, saving
     is_alone = not (dist.is_available() and dist.is_initialized())
-    return not any(each._overlap for each in optimizers), is_alone
+    return not any(each._overlap for each in optimizers), is_alone, saving
 
 
-def _advise(step: dict[str, Any], may_overlap: bool, may_update_early: bool) -> Advice | None:
+def _advise(
+    step: dict[str, Any], may_overlap: bool, may_update_early: bool, state_saving: float
+) -> Advice | None:
     is_of_device = "ram_budget_bytes" in step
     budgets = [step["budget_bytes"], step.get("ram_budget_bytes", 0)]
     wholes = [step.get("whole_device_bytes"), None]
@@ -55,12 +62,14 @@ def _advise(step: dict[str, Any], may_overlap: bool, may_update_early: bool) -> 
         may_overlap,
         may_update_early and not step["took_the_norm"],
         (first_bytes, int(second_bytes * PLANNED_SHARE_OF_RAM)),
+        state_saving,
     )
     changes = {
         _OVERLAP: "AdamW(overlap=True)",
         _IN_BACKWARD: "AdamW(in_backward=True)",
         _MORE_MEMORY: _budget("device_" * is_of_device + "memory", budgets[0] + added_bytes),
         _MORE_RAM: _budget("memory", budgets[1] + int(added_bytes / PLANNED_SHARE_OF_RAM)),
+        _SMALLER_STATE: "AdamW(state_bits=8)",
         _FASTER_DISK: "a disk that is twice as fast",
     }
     if remedy not in changes:

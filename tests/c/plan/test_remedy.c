@@ -86,6 +86,19 @@ static void only_what_is_allowed_is_prescribed(void **state) {
     sketch_free(&step);
 }
 
+static void a_smaller_state_is_prescribed_with_the_time_of_a_step_that_has_it(void **state) {
+    (void)state;
+    sketch step = small_llama(false);
+    ebb_plan_options options = memory_and_disk(3500 * EBB_MIB, 1.5e9);
+    ebb_prescription best = prescribed(&step, options, (ebb_remedy_limits){.state_saving = 0.75});
+    assert_int_equal(best.remedy, EBB_SMALLER_STATE);
+    for (size_t i = 0; i < step.trace.piece_count; i++) {
+        step.pieces[i].size_bytes /= step.pieces[i].role == EBB_ROLE_OPTIMIZER ? 4 : 1;
+    }
+    assert_int_equal(best.changed_step_ns, forecast_of(&step.trace, &options).step_ns);
+    sketch_free(&step);
+}
+
 static void a_device_may_want_ram_and_gains_nothing_from_a_disk_beyond_its_link(void **state) {
     (void)state;
     sketch step = small_llama(false);
@@ -106,7 +119,7 @@ static void a_device_may_want_ram_and_gains_nothing_from_a_disk_beyond_its_link(
 static void a_step_that_fits_or_cannot_run_has_no_remedy(void **state) {
     (void)state;
     sketch step = small_llama(false);
-    ebb_remedy_limits all = {true, true, {UINT64_MAX, UINT64_MAX}};
+    ebb_remedy_limits all = {true, true, {UINT64_MAX, UINT64_MAX}, 0.5};
     assert_int_equal(prescribed(&step, memory_and_disk(UINT64_MAX, 1e6), all).remedy,
                      EBB_NO_REMEDY);
     assert_int_equal(prescribed(&step, memory_and_disk(EBB_MIB, 1e6), all).remedy, EBB_NO_REMEDY);
@@ -118,6 +131,7 @@ int main(void) {
         cmocka_unit_test(a_trace_that_is_made_to_overlap_runs_like_one_that_did),
         cmocka_unit_test(gradients_that_are_applied_at_once_take_no_room),
         cmocka_unit_test(only_what_is_allowed_is_prescribed),
+        cmocka_unit_test(a_smaller_state_is_prescribed_with_the_time_of_a_step_that_has_it),
         cmocka_unit_test(a_device_may_want_ram_and_gains_nothing_from_a_disk_beyond_its_link),
         cmocka_unit_test(a_step_that_fits_or_cannot_run_has_no_remedy),
     };
