@@ -103,8 +103,13 @@ ebb_status ebb_ram_gradient_ready(ebb_ram *ram, const void *storage, uint64_t ke
         block->dtype = dtype;
         block->element_count = count;
     }
+    /* It stays for this point, since an update in backward may be about to use it up. */
+    bool stays = block && ebb_sched_is_resident(&ram->sched, ebb_whole_span(&block->base));
     (void)ebb_sched_unlock(&ram->sched, EBB_OK);
-    ebb_hold *none = NULL;
-    return ebb_sched_hold(&ram->sched, NULL, ebb_hash(key, EBB_ROLE_GRADIENT), NULL, 0, false,
-                          &none);
+    ebb_hold *hold = NULL;
+    EBB_TRY(ebb_sched_hold(&ram->sched, NULL, ebb_hash(key, EBB_ROLE_GRADIENT),
+                           &(ebb_range){storage, 0, SIZE_MAX}, stays, false, &hold));
+    ebb_sched_lock(&ram->sched);
+    ebb_sched_end_hold(&ram->sched, hold);
+    return ebb_sched_unlock(&ram->sched, EBB_OK);
 }
