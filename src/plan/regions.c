@@ -6,6 +6,8 @@
 #include "base/map.h"
 #include "base/numbers.h"
 #include "plan/check.h"
+#include "plan/remedy.h"
+#include "plan/resting.h"
 #include "plan/rewrite.h"
 
 /* The times in a trace are no more exact than this. */
@@ -69,15 +71,6 @@ static void take(search *self, size_t count) {
     }
 }
 
-static uint64_t gain_of_rest_ns(const search *self, const ebb_forecast *forecast) {
-    const ebb_regions *regions = self->rewriter.regions;
-    size_t free_bytes =
-        ebb_excess((size_t)ebb_plan_limit_bytes(self->options), forecast->peak_bytes[0]);
-    double chance = (double)ebb_min(free_bytes, regions->resting_room_bytes) /
-                    (double)ebb_max(regions->resting_room_bytes, 1);
-    return (uint64_t)(chance * (double)(self->rewriter.trace->point_count * regions->hook_ns));
-}
-
 /* A trial that fails is only passed over. */
 static void try_taking(search *self, size_t count) {
     trial *made = &self->trials[count];
@@ -87,16 +80,16 @@ static void try_taking(search *self, size_t count) {
     take(self, count);
     ebb_trace trace = ebb_rewrite(&self->rewriter, self->chosen);
     ebb_need need;
-    ebb_plan plan = {0};
     made->is_made = true;
     made->works = ebb_plan_need(&trace, &need) == EBB_OK && need.bytes <= self->most_need_bytes &&
-                  ebb_plan_make(&trace, self->options, &plan) == EBB_OK &&
-                  ebb_simulate(&trace, self->options, &plan, &made->forecast) == EBB_OK;
-    if (made->works && plan.action_count == 0) {
-        made->forecast.step_ns =
-            ebb_excess(made->forecast.step_ns, gain_of_rest_ns(self, &made->forecast));
+                  ebb_predict(&trace, self->options, &made->forecast) == EBB_OK;
+    const ebb_regions *regions = self->rewriter.regions;
+    ebb_forecast resting;
+    if (made->works && regions->may_rest &&
+        ebb_predict_rest(&trace, self->options, regions->hook_ns, &resting) &&
+        resting.step_ns < made->forecast.step_ns) {
+        made->forecast = resting;
     }
-    ebb_plan_free(&plan);
 }
 
 static size_t best_count(const search *self) {

@@ -28,8 +28,7 @@ typedef struct ebb_regions {
     size_t count;
     const uint32_t *saved_at; /* for each piece: 1 + the point that first saved it, or 0 */
     uint64_t hook_ns; /* what a point takes that computes nothing; what is dropped has none */
-    /* Nor has a step that moves nothing, and surely so if it leaves this much free. 0: it has. */
-    uint64_t resting_room_bytes;
+    bool may_rest;    /* and so do without hooks altogether */
 } ebb_regions;
 
 /* Sets `chosen`, for each region, to whether recomputing it pays: by simulated time, and where

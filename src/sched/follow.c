@@ -100,7 +100,7 @@ static bool is_like_the_planned_step(const ebb_sched *sched) {
            drift_bytes <= sched->memory->occupancy(sched).limit_bytes / 64;
 }
 
-static void describe_tiers(ebb_sched *sched) {
+void ebb_describe_tiers(ebb_sched *sched) {
     sched->options = sched->memory->describe(sched);
     ebb_tier *below = &sched->options.tiers[1];
     below->capacity_bytes = ebb_excess(below->capacity_bytes, sched->below_bytes);
@@ -124,7 +124,7 @@ static void make_plan(ebb_sched *sched, ebb_strategy strategy) {
 
 void ebb_renew_plan(ebb_sched *sched) {
     ebb_progress *progress = &sched->progress;
-    describe_tiers(sched);
+    ebb_describe_tiers(sched);
     progress->repeats = is_like_the_planned_step(sched) ? progress->repeats + 1 : 0;
     progress->next_point = progress->next_action = progress->lent_bytes = 0;
     if (progress->repeats >= SETTLED_REPEATS) {
@@ -139,7 +139,7 @@ void ebb_renew_plan(ebb_sched *sched) {
             return;
         }
         sched->memory->catch_up(sched);
-        describe_tiers(sched);
+        ebb_describe_tiers(sched);
     }
     make_plan(sched, EBB_STRATEGY_PLANNED);
 }

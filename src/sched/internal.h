@@ -115,9 +115,14 @@ uint64_t ebb_reach_point(ebb_sched *sched, ebb_point_kind kind, uint64_t key);
 
 uint64_t ebb_trace_point(ebb_sched *sched, ebb_point_kind kind, uint64_t key);
 
+/* The point at which an activity begins, in a memory that needs notice. */
+void ebb_give_notice_of_activity(ebb_sched *sched, bool traced);
+
 /* follow.c: making and following the plan */
 
 void ebb_follow_plan(ebb_sched *sched, uint64_t point_name);
+
+void ebb_describe_tiers(ebb_sched *sched);
 
 /* With the step that just ended as the previous trace. */
 void ebb_renew_plan(ebb_sched *sched);
@@ -131,6 +136,23 @@ static inline size_t ebb_planned_limit_bytes(const ebb_sched *sched) {
 void ebb_renew_choices(ebb_sched *sched, size_t peak_bytes);
 void ebb_forget_choices(ebb_sched *sched);
 void ebb_renew_rest(ebb_sched *sched, size_t peak_bytes);
+
+/* A change of activity, other than to a forward pass, is a check-in too. */
+void ebb_check_in_activity(ebb_sched *sched);
+
+/* replay.c */
+
+size_t ebb_absent_bytes(const ebb_sched *sched, ebb_role role);
+
+/* The demand now, with what is away. */
+size_t ebb_demand_on_record_bytes(const ebb_sched *sched);
+
+/* These two go by the previous trace. The second fills in the readings' needs. */
+bool ebb_replay_pays(ebb_sched *sched);
+bool ebb_prepare_replay(ebb_sched *sched);
+
+bool ebb_replay_fits(const ebb_sched *sched, const ebb_reading *then);
+void ebb_replay(ebb_sched *sched, const ebb_reading *then);
 
 /* lookahead.c: fetching ahead where no plan says what comes next */
 

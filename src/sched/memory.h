@@ -155,19 +155,36 @@ typedef struct ebb_choice {
     uint64_t total_bytes;
 } ebb_choice;
 
+/* What a check-in found in the step on record. Demand is as in plan/resting.h. */
+typedef struct ebb_reading {
+    uint64_t key;
+    bool is_in_forward;
+    size_t point;
+    size_t start_bytes;  /* all that was in use when its pass began */
+    size_t growth_bytes; /* since then */
+    size_t demand_bytes;
+    size_t need_bytes;       /* the most demand until the next one, with room for the cache */
+    size_t later_need_bytes; /* and until the step ends */
+} ebb_reading;
+
 /*   is_on  =>  has_begun, and not is_recording */
 typedef struct ebb_rest {
-    bool is_allowed; /* the readings are those of a whole step that moved nothing */
-    bool has_begun;  /* these three are of this step */
+    bool may_pay;    /* by the last trace, a tight rest would be faster than hooks */
+    bool is_allowed; /* the readings are those of a whole step that could have rested */
+    bool is_tight;   /* see replay.c */
+    bool has_begun;  /* these four are of this step */
     bool is_recording;
     bool is_on;
-    struct ebb_reading *readings;
+    bool has_flushed; /* the allocator has given its cache back */
+    ebb_reading *readings;
     size_t count;
     size_t next;
     size_t peak_bytes;      /* of the step on record */
     size_t seen_peak_bytes; /* of this one, by the memory */
     size_t start_bytes;     /* of this pass */
     size_t start_pass_bytes;
+    size_t coming_bytes; /* the need until the next check-in */
+    unsigned alarms;     /* the times that the cache has outgrown a tight rest */
     uint64_t steps;
 } ebb_rest;
 
@@ -344,6 +361,11 @@ void ebb_sched_end_hold(ebb_sched *sched, ebb_hold *hold);
 
 /* The piece that has this index in the plan, if it exists in this step. */
 ebb_piece *ebb_sched_planned_piece(const ebb_sched *sched, size_t index);
+
+/* replay.c */
+
+/* At rest: how much more may be allocated before the next check-in. */
+size_t ebb_sched_resting_headroom_bytes(const ebb_sched *sched);
 
 /* tasks.c */
 

@@ -258,7 +258,8 @@ void ebb_sched_keep_moving(ebb_sched *sched) {
             (void)send_oldest(sched, EBB_QUEUE_DUE, SIZE_MAX, EBB_REACH_ALL);
             release_offloaded(sched);
         }
-        if (!sched->progress.on_plan && ebb_sched_is_pressed(sched) && ebb_sched_is_inside(sched)) {
+        if (!sched->progress.on_plan && !sched->rest.is_on && ebb_sched_is_pressed(sched) &&
+            ebb_sched_is_inside(sched)) {
             write_behind(sched);
         }
         start_wanted_fetches(sched);

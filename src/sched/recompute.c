@@ -2,6 +2,7 @@
  * chosen is in no later trace, so choices add up, until memory has been ample for a while. */
 #include <stdlib.h>
 
+#include "plan/resting.h"
 #include "sched/internal.h"
 
 enum {
@@ -12,7 +13,7 @@ enum {
 
 static bool wants_offers(const ebb_sched *sched) {
     bool moves = !sched->progress.exists || sched->progress.plan.action_count > 0;
-    return sched->is_open && moves && sched->steps >= sched->choice.next_step;
+    return sched->is_open && moves && !sched->rest.is_on && sched->steps >= sched->choice.next_step;
 }
 
 size_t ebb_sched_next_point(ebb_sched *sched) {
@@ -107,42 +108,15 @@ size_t ebb_sched_choices(ebb_sched *sched, uint64_t *keys, size_t capacity, bool
     return count;
 }
 
-static int shorter_first(const void *left, const void *right) {
-    return (*(const uint32_t *)left > *(const uint32_t *)right) -
-           (*(const uint32_t *)left < *(const uint32_t *)right);
-}
-
-/* Many points compute nothing, as between two inputs of one operator. On a device that the host
- * keeps ahead of, those take no time at all. */
-static uint64_t hook_ns(const ebb_trace *trace, uint32_t *times_ns) {
-    for (size_t i = 0; i < trace->point_count; i++) {
-        times_ns[i] = (uint32_t)ebb_min(trace->points[i].compute_ns, UINT32_MAX);
-    }
-    qsort(times_ns, trace->point_count, sizeof *times_ns, shorter_first);
-    return times_ns[trace->point_count / 3];
-}
-
-/* The largest tensors that come and go fit no gap in the cache of a device's allocator, which so
- * takes up to as much again. A step that has to give the cache back cannot rest. */
-static size_t resting_room_bytes(const ebb_sched *sched, const ebb_trace *trace) {
-    size_t most_bytes = 0;
-    size_t least_bytes = SIZE_MAX;
-    for (size_t i = 0; i < trace->point_count; i++) {
-        most_bytes = ebb_max(most_bytes, trace->points[i].unmovable_bytes);
-        least_bytes = ebb_min(least_bytes, trace->points[i].unmovable_bytes);
-    }
-    return sched->memory->needs_notice ? most_bytes - least_bytes + 1 : 0;
-}
-
 /* A failure only leaves things as they are. */
 static void choose_more(ebb_sched *sched) {
     const ebb_tracer *last = &sched->previous;
     const ebb_piece_name *names = last->piece_names.items;
     ebb_trace trace = ebb_tracer_trace(last);
-    uint32_t *points = calloc(trace.piece_count + trace.point_count, sizeof *points);
+    uint32_t *points = calloc(trace.piece_count + 1, sizeof *points);
     bool *chosen = calloc(last->regions.count, sizeof *chosen);
-    ebb_regions regions = {last->regions.items, last->regions.count, points,
-                           points ? hook_ns(&trace, points) : 0, resting_room_bytes(sched, &trace)};
+    ebb_regions regions = {last->regions.items, last->regions.count, points, ebb_hook_ns(&trace),
+                           sched->memory->needs_notice};
     for (size_t i = 0; points && i < trace.piece_count; i++) {
         points[i] =
             trace.pieces[i].role == EBB_ROLE_ACTIVATION ? saved_at(last, names[i].block) : 0;
@@ -191,6 +165,7 @@ void ebb_renew_choices(ebb_sched *sched, size_t peak_bytes) {
     }
     reconsider(sched, peak_bytes);
     choice->is_new = choice->keys.count > count;
+    sched->rest.is_allowed &= !choice->is_new;
     choice->step_bytes = 0;
     choice->has_asked = false;
 }

@@ -1,6 +1,6 @@
-/* Rest: where the plan moves nothing, a step needs no hooks. What is saved meanwhile cannot leave,
- * so the scheduler must wake before a larger step outgrows the budget. It reads the memory in use
- * at a few places of each forward pass, and compares its growth with that of the step on record. */
+/* Rest: where all but the optimizer's state fits, a step needs no hooks. What is saved meanwhile
+ * cannot leave, so the scheduler must wake before a larger step outgrows the budget. It reads the
+ * memory in use at a few places of each pass, and compares its growth with the step on record. */
 #include <stdlib.h>
 
 #include "sched/internal.h"
@@ -12,12 +12,6 @@ enum {
     MOST_READINGS = 1 << 16
 };
 
-typedef struct ebb_reading {
-    uint64_t key;
-    size_t start_bytes;  /* all that was in use when its pass began */
-    size_t growth_bytes; /* since then */
-} ebb_reading;
-
 static size_t used_bytes(const ebb_sched *sched) {
     ebb_occupancy now = sched->memory->occupancy(sched);
     return now.used_bytes + now.unmovable_bytes;
@@ -26,7 +20,10 @@ static size_t used_bytes(const ebb_sched *sched) {
 /* Without what an overlapped update makes and frees during the pass. */
 static size_t pass_bytes(const ebb_sched *sched) {
     ebb_level level = sched->memory->level;
-    return used_bytes(sched) - sched->roles[EBB_ROLE_GRADIENT].bytes[level] -
+    size_t absent_bytes = sched->rest.is_on ? 0
+                                            : ebb_absent_bytes(sched, EBB_ROLE_ACTIVATION) +
+                                                  ebb_absent_bytes(sched, EBB_ROLE_PARAMETER);
+    return used_bytes(sched) + absent_bytes - sched->roles[EBB_ROLE_GRADIENT].bytes[level] -
            sched->roles[EBB_ROLE_OPTIMIZER].bytes[level];
 }
 
@@ -52,6 +49,9 @@ static bool plan_moves_nothing(const ebb_sched *sched) {
 /* The rest of the step is taken to grow as this pass has, beyond the allocator's rounding. */
 static bool will_fit(ebb_sched *sched, ebb_reading now) {
     ebb_rest *rest = &sched->rest;
+    while (rest->next < rest->count && !rest->readings[rest->next].is_in_forward) {
+        rest->next++;
+    }
     const ebb_reading *then = rest->next < rest->count ? &rest->readings[rest->next++] : NULL;
     if (!then || then->key != now.key) {
         return false;
@@ -59,6 +59,9 @@ static bool will_fit(ebb_sched *sched, ebb_reading now) {
     size_t limit_bytes = ebb_planned_limit_bytes(sched);
     size_t more_bytes =
         ebb_excess(now.growth_bytes, then->growth_bytes + ebb_min(limit_bytes / 256, EBB_MIB));
+    if (rest->is_tight) {
+        return more_bytes == 0 && ebb_replay_fits(sched, then);
+    }
     double scale =
         more_bytes ? CACHE_FACTOR * (1 + (double)more_bytes / (double)(then->growth_bytes + 1)) : 1;
     return (double)ebb_max(now.start_bytes, then->start_bytes) +
@@ -66,7 +69,8 @@ static bool will_fit(ebb_sched *sched, ebb_reading now) {
            (double)limit_bytes;
 }
 
-static bool record(ebb_rest *rest, ebb_reading now) {
+static bool record(ebb_sched *sched, ebb_reading now) {
+    ebb_rest *rest = &sched->rest;
     if (rest->count % 64 == 0) {
         void *grown = rest->count < MOST_READINGS
                           ? realloc(rest->readings, (rest->count + 64) * sizeof now)
@@ -76,6 +80,8 @@ static bool record(ebb_rest *rest, ebb_reading now) {
         }
         rest->readings = grown;
     }
+    now.point = ebb_excess(sched->tracer.points.count, 1);
+    now.demand_bytes = ebb_demand_on_record_bytes(sched);
     rest->readings[rest->count++] = now;
     return true;
 }
@@ -83,17 +89,22 @@ static bool record(ebb_rest *rest, ebb_reading now) {
 static void begin_step(ebb_sched *sched, ebb_reading now) {
     ebb_rest *rest = &sched->rest;
     rest->has_begun = true;
-    rest->next = 0;
-    rest->is_on = rest->is_allowed && is_all_in_place(sched) && will_fit(sched, now);
-    rest->is_recording = !rest->is_on && sched->steps > 0 && plan_moves_nothing(sched);
+    rest->has_flushed = false;
+    rest->next = rest->coming_bytes = 0;
+    rest->is_on =
+        rest->is_allowed && (rest->is_tight || is_all_in_place(sched)) && will_fit(sched, now);
     if (rest->is_on) {
         sched->memory->time_point(sched, false);
         sched->progress.on_plan = false;
         EBB_TELL_MEMORY(foresee, sched);
-    } else {
-        rest->count = 0;
-        rest->is_recording = rest->is_recording && record(rest, now);
+        return;
     }
+    if (rest->is_allowed) {
+        ebb_give_notice_of_activity(sched, true);
+    }
+    rest->count = 0;
+    rest->is_recording =
+        sched->steps > 0 && (plan_moves_nothing(sched) || rest->may_pay) && record(sched, now);
 }
 
 static void wake(ebb_sched *sched) {
@@ -112,31 +123,68 @@ void ebb_sched_wake(ebb_sched *sched) {
     (void)ebb_sched_unlock(sched, EBB_OK);
 }
 
-static void check_in(ebb_sched *sched, uint64_t key, bool begins_pass) {
+static void check_in_forward(ebb_sched *sched, uint64_t key, bool begins_pass) {
     ebb_rest *rest = &sched->rest;
     if (begins_pass) {
         rest->start_bytes = used_bytes(sched);
         rest->start_pass_bytes = pass_bytes(sched);
     }
-    ebb_reading now = {key, rest->start_bytes,
-                       ebb_excess(pass_bytes(sched), rest->start_pass_bytes)};
+    ebb_reading now = {.key = key,
+                       .is_in_forward = true,
+                       .start_bytes = rest->start_bytes,
+                       .growth_bytes = ebb_excess(pass_bytes(sched), rest->start_pass_bytes)};
     if (!rest->has_begun) {
         begin_step(sched, now);
     } else if (rest->is_recording) {
-        rest->is_recording = record(rest, now);
+        rest->is_recording = record(sched, now);
     } else if (rest->is_on) {
         sched->memory->observe(sched);
         if (!rest->is_allowed || !will_fit(sched, now)) {
             wake(sched);
         }
     }
+    if (rest->is_on && rest->is_tight) {
+        ebb_replay(sched, &rest->readings[rest->next - 1]);
+    }
+}
+
+/* It is too late to wake. A backward pass that is not on record gets the room of the peak. */
+static void check_in_later(ebb_sched *sched, uint64_t key) {
+    ebb_rest *rest = &sched->rest;
+    rest->is_recording = rest->is_recording && record(sched, (ebb_reading){.key = key});
+    if (!rest->is_on || !rest->is_tight) {
+        return;
+    }
+    for (size_t i = rest->next; i < rest->count && !rest->readings[i].is_in_forward; i++) {
+        if (rest->readings[i].key == key) {
+            rest->next = i + 1;
+            ebb_replay(sched, &rest->readings[i]);
+            return;
+        }
+    }
+    if (sched->activity == EBB_BACKWARD) {
+        size_t peak_bytes = rest->readings[0].later_need_bytes;
+        ebb_replay(sched,
+                   &(ebb_reading){.demand_bytes = rest->readings[rest->next - 1].demand_bytes,
+                                  .need_bytes = peak_bytes,
+                                  .later_need_bytes = peak_bytes});
+    }
+}
+
+void ebb_check_in_activity(ebb_sched *sched) {
+    if (sched->activity != EBB_FORWARD && sched->activity != EBB_EVALUATING) {
+        check_in_later(sched, ebb_hash(EBB_POINT_ACTIVITY, sched->activity));
+    }
 }
 
 ebb_status ebb_sched_check_in(ebb_sched *sched, void *stream, uint64_t key, bool begins_pass,
                               ebb_vigil *vigil) {
     const ebb_rest *rest = &sched->rest;
-    if (ebb_sched_enter(sched, stream) && sched->is_open && sched->activity == EBB_FORWARD) {
-        check_in(sched, key, begins_pass);
+    bool is_open = ebb_sched_enter(sched, stream) && sched->is_open;
+    if (is_open && sched->activity == EBB_FORWARD) {
+        check_in_forward(sched, key, begins_pass);
+    } else if (is_open && sched->activity == EBB_BACKWARD) {
+        check_in_later(sched, key);
     }
     *vigil = rest->is_recording ? EBB_RECORDING : EBB_AWAKE;
     *vigil = rest->is_on ? EBB_RESTING : *vigil;
@@ -164,8 +212,11 @@ void ebb_renew_rest(ebb_sched *sched, size_t peak_bytes) {
     ebb_rest *rest = &sched->rest;
     if (!rest->is_on) {
         rest->peak_bytes = peak_bytes;
-        rest->is_allowed = rest->is_recording && plan_moves_nothing(sched) &&
-                           !has_moved(&sched->previous) && shows_growth_early(rest);
+        rest->is_tight =
+            !plan_moves_nothing(sched) || rest->has_flushed || has_moved(&sched->previous);
+        rest->may_pay = rest->is_tight && sched->memory->needs_notice && ebb_replay_pays(sched);
+        rest->is_allowed = rest->is_recording && shows_growth_early(rest) &&
+                           (!rest->is_tight || (rest->may_pay && ebb_prepare_replay(sched)));
     }
     rest->is_on = rest->is_recording = rest->has_begun = false;
     rest->seen_peak_bytes = 0;

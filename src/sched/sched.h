@@ -121,7 +121,8 @@ typedef enum ebb_vigil {
     EBB_RESTING
 } ebb_vigil;
 
-/* On a device: at the start of each forward pass of a step, and at the same few places within. */
+/* On a device: at the start of each forward pass of a step, and at the same few places within
+ * that and within backward. */
 ebb_status ebb_sched_check_in(ebb_sched *sched, void *stream, uint64_t key, bool begins_pass,
                               ebb_vigil *vigil);
 

@@ -56,9 +56,9 @@ uint64_t ebb_reach_point(ebb_sched *sched, ebb_point_kind kind, uint64_t key) {
     return name;
 }
 
-static void give_notice_of_activity(ebb_sched *sched, ebb_activity activity, bool traced) {
+void ebb_give_notice_of_activity(ebb_sched *sched, bool traced) {
     sched->memory->observe(sched);
-    ebb_follow_plan(sched, open_point(sched, EBB_POINT_ACTIVITY, activity, traced));
+    ebb_follow_plan(sched, open_point(sched, EBB_POINT_ACTIVITY, sched->activity, traced));
     (void)ebb_sched_make_room(sched, 0, EBB_REACH_ALL);
     ebb_sched_keep_moving(sched);
 }
@@ -77,14 +77,21 @@ static ebb_status change_activity(ebb_sched *sched, ebb_activity activity) {
     sched->activity = ends_evaluation ? sched->after_evaluation : activity;
     sched->evaluated |= ends_evaluation;
     ebb_keep_briefly(sched, NULL);
-    if (!sched->is_open || !sched->training || sched->rest.is_on) {
+    /* Whether the plan is to be followed at all is for the step's first check-in to say. */
+    bool may_rest = activity == EBB_FORWARD && sched->rest.is_allowed && !sched->rest.has_begun;
+    if (!sched->is_open || !sched->training || may_rest) {
+        return EBB_OK;
+    }
+    if (sched->rest.is_on) {
+        ebb_check_in_activity(sched);
         return EBB_OK;
     }
     if (!sched->memory->needs_notice) {
         sched->memory->observe(sched); /* the user's code may have freed what was last seen */
         sched->memory->time_point(sched, activity != EBB_EVALUATING);
     } else if (!ebb_sched_has_failed(sched)) {
-        give_notice_of_activity(sched, activity, activity != EBB_EVALUATING && !ends_evaluation);
+        ebb_give_notice_of_activity(sched, activity != EBB_EVALUATING && !ends_evaluation);
+        ebb_check_in_activity(sched);
     }
     bool checks = ends_evaluation && sched->activity == EBB_IDLE && !ebb_sched_has_failed(sched);
     return checks ? sched->memory->check_budget(sched) : EBB_OK;
@@ -152,6 +159,7 @@ static void turn_step(ebb_sched *sched) {
         (void)ebb_trace_point(sched, EBB_POINT_STEP_START, 0);
         sched->progress.next_point = 0;
         sched->rest.steps++;
+        ebb_describe_tiers(sched);
     } else {
         turn_trace(sched);
         peak_bytes = ebb_tracer_peak_bytes(&sched->previous);

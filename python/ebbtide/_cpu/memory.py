@@ -44,6 +44,7 @@ class CpuMemory:
     notices_writes = True
     has_backward_thread = False
     is_resting = False
+    vigil = Vigil.AWAKE
 
     def __init__(self) -> None:
         self._hooked = allocator.hook_failure() is None

@@ -72,6 +72,7 @@ class DeviceMemory:
     notices_writes = False
     has_backward_thread = True
     is_resting = False
+    vigil = Vigil.AWAKE
     _rest: Rest | None = None
 
     def __init__(self, device_memory: Size, *, margin_bytes: int, disk: Sequence[object]) -> None:
@@ -288,7 +289,7 @@ class DeviceMemory:
         self.scheduler.call(_native.begin, activity)
 
     def check_in(self, key: int, *, begins_pass: bool) -> Vigil:
-        vigil = Vigil(self.scheduler.call(_native.check_in, key, begins_pass))
+        vigil = self.vigil = Vigil(self.scheduler.call(_native.check_in, key, begins_pass))
         if vigil is not Vigil.RESTING:
             self.wake()
         elif self._rest is None:

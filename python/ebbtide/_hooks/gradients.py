@@ -12,6 +12,9 @@ from .._base.compiled import untraced
 from .._base.tensors import Role
 from .._pager.pager import Pager
 
+# The scheduler hears of one in so many gradients: about one in each layer of a transformer.
+_CHECK_IN_STRIDE = 8
+
 
 def _is_own(gradient: torch.Tensor) -> bool:
     """A view is part of someone's buffer, such as a bucket of DDP's, that other threads write."""
@@ -30,6 +33,7 @@ class BackwardWatcher:
         self._on_begin, self._on_end = on_begin, on_end
         self._ending: Callable[[], object] = lambda: None
         self._accumulating: dict[int, object] = {}
+        self._ready_count = 0
         self._kept: tuple[object, list[torch.Tensor]] = (None, [])
         # By TensorImpl, which has the hooks. Nothing here may refer to a parameter, even weakly:
         # `swap_tensors` would refuse it.
@@ -58,6 +62,7 @@ class BackwardWatcher:
         # Only the engine holds the callback, so it also goes when a backward pass fails.
         self._ending = weakref.ref(end)
         self._accumulating.clear()
+        self._ready_count = 0
         torch_private.after_backward(untraced(first_callback))
         self._on_begin()
 
@@ -97,10 +102,13 @@ class BackwardWatcher:
     def _after_accumulating(self, parameter: torch.Tensor) -> None:
         gradient, key = parameter.grad, id(parameter)
         was_paged = self._accumulating.pop(key, None) is not None
-        if self._memory.is_resting and not was_paged:
-            return
-        if self._memory.is_movable(gradient) and _is_own(gradient) and not gradient.requires_grad:
-            self._memory.gradient_ready(gradient, key)
+        memory = self._memory
+        is_followed = (was_paged or not memory.is_resting) and memory.is_movable(gradient)
+        if is_followed and _is_own(gradient) and not gradient.requires_grad:
+            memory.gradient_ready(gradient, key)
+        if memory.vigil and self._ready_count % _CHECK_IN_STRIDE == 0:
+            memory.check_in(key, begins_pass=False)
+        self._ready_count += 1
 
     def remove(self) -> None:
         for _, *handles in list(self._hooks.values()):

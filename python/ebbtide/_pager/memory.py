@@ -43,6 +43,8 @@ class Memory(Protocol):
     has_backward_thread: bool
     #: The step under way needs no hooks: all weights are in place, and nothing else is paged.
     is_resting: bool
+    #: What the last check-in of this step has answered.
+    vigil: Vigil
 
     def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         """Call one of the native functions that take either memory first."""
@@ -95,7 +97,7 @@ class Memory(Protocol):
         """Say what this thread does next. With `claim` it becomes the model thread."""
 
     def check_in(self, key: int, *, begins_pass: bool) -> Vigil:
-        """At the start of a forward pass, and within it for as long as the result asks for that."""
+        """At the start of a forward pass, and in both passes for as long as the result asks."""
 
     def wake(self) -> None:
         """End the rest, if there is one."""

@@ -31,9 +31,8 @@ bool ebb_device_ask_usage(ebb_device *device, ebb_device_usage *usage) {
     budget->unmovable_bytes = ebb_excess(usage->current_bytes, budget->resident_bytes);
     budget->reserved_bytes = usage->reserved_bytes;
     budget->stirred = false;
-    /* A step whose cache had to be given back cannot be left to itself. */
-    device->sched.rest.is_recording &=
-        !budget->page_bytes || usage->returned_bytes == budget->returned_bytes;
+    device->sched.rest.has_flushed |=
+        budget->page_bytes && usage->returned_bytes != budget->returned_bytes;
     budget->returned_bytes = usage->returned_bytes;
     if (device->sched.training && device->sched.is_open) {
         device->report.peak_reserved_bytes =
@@ -49,14 +48,16 @@ void ebb_device_note_peak(ebb_device *device, size_t peak_bytes) {
     }
 }
 
-/* Nothing keeps the allocator's cache in check meanwhile, so the rest ends if it nears the budget.
- */
+/* The rest ends if the allocator's cache nears the budget. A tight one lets it come nearer. */
 static void watch_rest(ebb_device *device, const ebb_device_usage *usage) {
     ebb_device_budget *budget = &device->budget;
     ebb_rest *rest = &device->sched.rest;
     rest->seen_peak_bytes = ebb_max(rest->seen_peak_bytes, usage->peak_bytes);
     size_t capped_bytes = budget->page_bytes ? usage->peak_reserved_bytes : usage->peak_bytes;
-    rest->is_allowed &= capped_bytes <= budget->total_bytes - budget->margin_bytes / 2;
+    if (capped_bytes > budget->total_bytes - budget->margin_bytes / (rest->is_tight ? 4 : 2)) {
+        rest->alarms += rest->is_allowed && rest->is_tight;
+        rest->is_allowed = false;
+    }
 }
 
 void ebb_device_end_stretch(ebb_device *device) {
@@ -103,6 +104,9 @@ void ebb_device_begin_stretch(ebb_device *device) {
 
 static size_t foreseen_growth_bytes(const ebb_device *device) {
     const ebb_sched *sched = &device->sched;
+    if (sched->rest.is_on) {
+        return ebb_sched_resting_headroom_bytes(sched);
+    }
     /* Backward grows in other places once it recomputes more. */
     if (sched->progress.on_plan && !(sched->choice.is_new && sched->activity == EBB_BACKWARD)) {
         const ebb_point *points = sched->previous.points.items;
@@ -110,8 +114,7 @@ static size_t foreseen_growth_bytes(const ebb_device *device) {
         size_t point = sched->progress.next_point - 1;
         return ebb_excess(points[point].unmovable_bytes, samples[point].unmovable_bytes);
     }
-    bool computes =
-        !sched->rest.is_on && sched->activity != EBB_IDLE && sched->activity != EBB_UPDATING;
+    bool computes = sched->activity != EBB_IDLE && sched->activity != EBB_UPDATING;
     return computes ? device->budget.largest_growth_bytes : 0;
 }
 

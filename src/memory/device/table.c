@@ -198,6 +198,9 @@ static void leave(ebb_sched *sched) {
             ebb_device_give_up_fetch(device, piece);
         }
     }
+    if (sched->rest.is_on) {
+        ebb_device_set_headroom(sched); /* some of it has been taken since the check-in */
+    }
     ebb_device_reserve(device, device->budget.headroom_bytes);
     ebb_device_begin_stretch(device);
 }
