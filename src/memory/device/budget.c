@@ -114,8 +114,10 @@ static size_t foreseen_growth_bytes(const ebb_device *device) {
         size_t point = sched->progress.next_point - 1;
         return ebb_excess(points[point].unmovable_bytes, samples[point].unmovable_bytes);
     }
-    bool computes = sched->activity != EBB_IDLE && sched->activity != EBB_UPDATING;
-    return computes ? device->budget.largest_growth_bytes : 0;
+    if (sched->activity == EBB_UPDATING) {
+        return 2 * ebb_device_batch_bytes(sched); /* a batch's scratch */
+    }
+    return sched->activity == EBB_IDLE ? 0 : device->budget.largest_growth_bytes;
 }
 
 /* A step that saves more than the last, as with longer sequences, allocates more as well. */

@@ -9,8 +9,8 @@
 /* For each operand: little enough to fit the host's margin. */
 #define TRIAL_BYTES EBB_MIB
 
-/* Scratch takes twice this, which is half of the default margin. A longer batch would gain nothing:
- * the device needs longer for it than the host does. */
+/* Scratch takes twice this. A longer batch would gain nothing: the device needs longer for it than
+ * the host does. */
 size_t ebb_device_batch_bytes(const ebb_sched *sched) {
     if (sched->policy.state_mode == EBB_STATE_HOST) {
         return 0;
