@@ -2,6 +2,7 @@ ebb_test(plan SOURCES sketch.c transformer.c)
 ebb_test(plan_out_of_memory SOURCES sketch.c transformer.c WRAP malloc calloc)
 ebb_test(remedy SOURCES sketch.c transformer.c)
 ebb_test(regions SOURCES sketch.c)
+ebb_test(resting SOURCES sketch.c)
 ebb_test(simulate SOURCES sketch.c)
 ebb_test(plan_properties SOURCES sketch.c)
 

@@ -1,4 +1,4 @@
-"""Steps that move nothing run without hooks, and the plan recomputes so that they can."""
+"""Steps that move only the optimizer's state run without hooks, and the plan recomputes for it."""
 
 import ebbtide
 import gpu_training
@@ -8,6 +8,7 @@ import torch
 from ebbtide import Policy
 from ebbtide._base import torch_private
 from ebbtide._hooks.recompute import planned
+from ebbtide._pager import paging
 from gpu_training import VOCABULARY, assert_same, device, llama, one_pass, train
 
 
@@ -38,17 +39,83 @@ def test_a_step_that_moves_nothing_has_no_saving_hooks_and_the_same_bits(options
         )
         return model
 
-    def update(model, optimizer):
-        optimizer.step()
-        optimizer.zero_grad()
-
-    wanted = train(make_model, steps=5, run_update=update, **options)
-    got = train(make_model, device_memory="1GiB", steps=5, run_update=update, **options)
+    wanted = train(make_model, steps=5, run_update=unclipped, **options)
+    got = train(make_model, device_memory="1GiB", steps=5, run_update=unclipped, **options)
     assert_same(got, wanted)
     assert seen[5:7] == [True, True]
     assert seen[8:] == [False, False]
     assert got.report.resting_steps >= 2
     assert got.report.steps == 5
+
+
+def two_passes(model):
+    one_pass(model)
+    return one_pass(model)
+
+
+def unclipped(model, optimizer):
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def tightly(run_pass=one_pass, *, steps=5, **options):
+    """In about the plain peak, of which the margin takes a fifth. Gives the last two reports."""
+    reports = []
+
+    def update(model, optimizer):
+        unclipped(model, optimizer)
+        reports.append(paging.pager and paging.pager.memory.report().device)
+
+    wanted = train(run_pass=run_pass, run_update=update, steps=steps, **options)
+    budget_bytes = int(1.1 * wanted.peak_bytes)
+    with rig.settings(LINK_GBPS=5000):
+        got = train(
+            run_pass=run_pass, run_update=update, steps=steps, device_memory=budget_bytes, **options
+        )
+    assert_same(got, wanted)
+    assert (got.peak_bytes <= budget_bytes, got.report.overshoots) == (True, 0)
+    return reports[-2:]
+
+
+@pytest.mark.parametrize(
+    ("run_pass", "options"),
+    [
+        (one_pass, {}),
+        (two_passes, {}),
+        (one_pass, {"in_backward": True}),
+        pytest.param(one_pass, {"overlap": True}, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_step_rests_where_only_the_state_has_to_move(run_pass, options):
+    before, after = tightly(run_pass, **options)
+    assert after.resting_steps == before.resting_steps + 1
+    assert after.optimizer_state.to_host_bytes > before.optimizer_state.to_host_bytes
+    assert after.activations.to_host_bytes == before.activations.to_host_bytes
+    assert after.missed_bytes == before.missed_bytes or options
+
+
+def test_a_tight_rest_keeps_the_budget_in_a_backward_pass_that_is_not_on_record():
+    def run_pass(model):
+        calls.append(len(calls) % 5)
+        loss = gpu_training.loss_of(model)
+        if calls[-1] == 4:
+            loss.backward(retain_graph=True)
+        loss.backward()
+        return loss
+
+    calls = []
+    assert tightly(run_pass)[0].resting_steps > 0
+
+
+def test_a_longer_batch_ends_a_tight_rest_in_time():
+    run_pass = counting([32, 32, 32, 32, 64, 32])
+    wanted = train(run_pass=run_pass, steps=6)
+    budget_bytes = int(1.1 * gpu_training.plain().peak_bytes)
+    with rig.settings(LINK_GBPS=5000):
+        got = train(run_pass=run_pass, device_memory=budget_bytes, steps=6)
+    assert_same(got, wanted)
+    assert 0 < got.report.resting_steps <= 2
+    assert got.peak_bytes <= budget_bytes
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

@@ -5,7 +5,7 @@ import pytest
 import torch
 from ebbtide._device import arithmetic, update
 from gpu_cases import state_of
-from gpu_training import assert_same_tensors, open_session
+from gpu_training import MEMORY, assert_same_tensors, one_pass, open_session, small_model
 from torch import nn
 
 SIZES = [5, 4096, 33, 20_000, 1, 700] * 2
@@ -84,3 +84,16 @@ def test_tensors_share_a_launch_unless_they_share_memory(monkeypatch, device_mem
         ebbtide.AdamW(weights).step()
     assert list(map(len, batches)) == [50, 1]
     batches.clear()
+
+
+def test_the_first_update_keeps_room_for_its_scratch_beside_the_margin():
+    budget_bytes = 700 << 10
+    with ebbtide.Session(MEMORY, device_memory=budget_bytes, margin="16KiB") as session:
+        model = small_model().bfloat16()
+        optimizer = ebbtide.AdamW(model.parameters())
+        session.attach(model, optimizer)
+        one_pass(model)
+        optimizer.step()
+        report = session.report().device
+    assert report.optimizer_state.to_host_bytes > 0
+    assert report.peak_bytes <= budget_bytes
