@@ -55,7 +55,7 @@ static void add_use(ebb_timeline *timeline, const ebb_use *use, piece_history *h
     int32_t first = (int32_t)use->first_point;
     bool creates = use->access == EBB_ACCESS_CREATE || history->discard;
     ebb_stay *stay = history->last_stay ? &timeline->stays[history->last_stay - 1] : NULL;
-    if (!stay || first >= stay->end) {
+    if (!history->last_stay || first >= stay->end) {
         ebb_stay *next = append_stay(timeline, use->piece);
         next->first = first;
         next->creates = creates;
