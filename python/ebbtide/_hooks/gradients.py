@@ -103,8 +103,13 @@ class BackwardWatcher:
         gradient, key = parameter.grad, id(parameter)
         was_paged = self._accumulating.pop(key, None) is not None
         memory = self._memory
-        is_followed = (was_paged or not memory.is_resting) and memory.is_movable(gradient)
-        if is_followed and _is_own(gradient) and not gradient.requires_grad:
+        is_followed = was_paged or not memory.is_resting
+        if (
+            is_followed
+            and memory.is_movable(gradient)
+            and _is_own(gradient)
+            and not gradient.requires_grad
+        ):
             memory.gradient_ready(gradient, key)
         if memory.vigil and self._ready_count % _CHECK_IN_STRIDE == 0:
             memory.check_in(key, begins_pass=False)
