@@ -351,11 +351,15 @@ def test_evicted_tensors_are_ordinary(access, overlap, disk_folder):
     assert seen[2:] == seen[:2]
 
 
-def test_memory_that_is_freed_between_steps_is_not_held_against_the_next():
+@pytest.mark.parametrize("parts", [1, 1024], ids=["mapped", "in the heap"])
+def test_memory_that_is_freed_between_steps_is_not_held_against_the_next(parts):
+    pins = []
+
     def update(model, optimizer):
         training.update(model, optimizer)
-        passing = b"x" * (64 * MIB)
+        passing = [b"x" * (64 * MIB // parts) for _ in range(parts)]
         torch.ones(MIB)  # at which the session sees it
+        pins.extend(passing[127::128])  # so that the heap cannot shrink by itself
         del passing
 
     assert_same_as_resident(heavy_model, light_pass, room_mib=32, run_update=update, steps=2)

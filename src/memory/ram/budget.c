@@ -20,17 +20,20 @@ static void sweep(ebb_ram *ram, ebb_usage *usage) {
     budget->stray_overshoots += ebb_sweep(ram, usage) && over;
 }
 
-/* The C heap keeps what is freed in its middle, which must not pass for memory in use. */
+/* The C heap keeps what is freed in its middle, which must not pass for memory in use. Passes
+ * have their own level: what the user's code holds between them may be freed before the next. */
 static void trim_heap_if_grown(ebb_ram *ram, ebb_usage *usage) {
     ebb_budget *budget = &ram->budget;
     size_t held_bytes = ram->store.pages.held_bytes;
     size_t heap_bytes = ebb_excess(usage->resident_bytes - usage->file_bytes, held_bytes);
-    budget->trimmed_heap_bytes = ebb_min(budget->trimmed_heap_bytes, heap_bytes);
-    if (heap_bytes > budget->trimmed_heap_bytes + TRIM_AFTER_BYTES) {
+    budget->trimmed_inside_bytes = ebb_min(budget->trimmed_inside_bytes, heap_bytes);
+    budget->trimmed_outside_bytes = ebb_min(budget->trimmed_outside_bytes, heap_bytes);
+    size_t *trimmed_bytes = ebb_sched_is_inside(&ram->sched) ? &budget->trimmed_inside_bytes
+                                                             : &budget->trimmed_outside_bytes;
+    if (heap_bytes > *trimmed_bytes + TRIM_AFTER_BYTES) {
         ebb_os_memory_trim_heap();
         (void)measure(ram, usage);
-        budget->trimmed_heap_bytes =
-            ebb_excess(usage->resident_bytes - usage->file_bytes, held_bytes);
+        *trimmed_bytes = ebb_excess(usage->resident_bytes - usage->file_bytes, held_bytes);
     }
 }
 

@@ -16,7 +16,7 @@ typedef struct ebb_budget {
     size_t other_bytes;      /* the process apart from the pool, as last seen */
     size_t other_peak_bytes; /* inside the model, in this step */
     size_t other_prior_peak_bytes;
-    size_t trimmed_heap_bytes;
+    size_t trimmed_inside_bytes, trimmed_outside_bytes; /* the heap after its last trim there */
     size_t loose_bytes;
     size_t need_bytes; /* the most that could not move at once, since the last check */
     size_t need_peak_bytes;
