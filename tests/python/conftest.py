@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,12 @@ from ebbtide._base import folders
 from ebbtide._pager import paging
 
 pytest.register_assert_rewrite("budgets", "training")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _sigint_raises():
+    """A shell's background job starts with SIGINT ignored, and Python leaves it so."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

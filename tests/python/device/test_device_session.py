@@ -101,15 +101,6 @@ def test_a_full_device_is_an_error_that_loses_nothing():
         update(model, optimizer)
 
 
-@pytest.fixture
-def _sigint_raises():
-    """A shell's background job starts with SIGINT ignored, and Python leaves it so."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
-
-
-@pytest.mark.usefixtures("_sigint_raises")
 @pytest.mark.parametrize("in_session", [False, True])
 @pytest.mark.parametrize("trouble", [MemoryError, KeyboardInterrupt])
 def test_an_update_that_is_cut_short_is_made_once(monkeypatch, in_session, trouble):
@@ -137,7 +128,6 @@ def test_an_update_that_is_cut_short_is_made_once(monkeypatch, in_session, troub
     assert_same(train(device_memory=device_memory, run_update=run_update), wanted)
 
 
-@pytest.mark.usefixtures("_sigint_raises")
 def test_ctrl_c_ends_a_long_call_and_the_update_goes_on_from_there(monkeypatch):
     slices, real = [], arithmetic.update
 
