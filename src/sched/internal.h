@@ -127,6 +127,11 @@ void ebb_describe_tiers(ebb_sched *sched);
 /* With the step that just ended as the previous trace. */
 void ebb_renew_plan(ebb_sched *sched);
 
+static inline size_t ebb_occupied_bytes(const ebb_sched *sched) {
+    ebb_occupancy now = sched->memory->occupancy(sched);
+    return now.used_bytes + now.unmovable_bytes;
+}
+
 static inline size_t ebb_planned_limit_bytes(const ebb_sched *sched) {
     return ebb_excess(sched->options.tiers[0].capacity_bytes, sched->options.margin_bytes);
 }

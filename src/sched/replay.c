@@ -10,9 +10,7 @@
 #define CACHE_SHARE 0.5
 
 static size_t demand_bytes(const ebb_sched *sched) {
-    ebb_occupancy now = sched->memory->occupancy(sched);
-    return now.used_bytes + now.unmovable_bytes -
-           sched->roles[EBB_ROLE_OPTIMIZER].bytes[sched->memory->level];
+    return ebb_occupied_bytes(sched) - sched->roles[EBB_ROLE_OPTIMIZER].bytes[sched->memory->level];
 }
 
 size_t ebb_sched_resting_headroom_bytes(const ebb_sched *sched) {
@@ -34,6 +32,7 @@ size_t ebb_demand_on_record_bytes(const ebb_sched *sched) {
            ebb_absent_bytes(sched, EBB_ROLE_PARAMETER) + ebb_absent_bytes(sched, EBB_ROLE_GRADIENT);
 }
 
+/* Whether it fits is asked first, since that needs no times, and catching up on them may wait. */
 bool ebb_replay_pays(ebb_sched *sched) {
     const ebb_tracer *last = &sched->previous;
     ebb_trace trace = ebb_tracer_trace(last);

@@ -12,18 +12,13 @@ enum {
     MOST_READINGS = 1 << 16
 };
 
-static size_t used_bytes(const ebb_sched *sched) {
-    ebb_occupancy now = sched->memory->occupancy(sched);
-    return now.used_bytes + now.unmovable_bytes;
-}
-
 /* Without what an overlapped update makes and frees during the pass. */
 static size_t pass_bytes(const ebb_sched *sched) {
     ebb_level level = sched->memory->level;
     size_t absent_bytes = sched->rest.is_on ? 0
                                             : ebb_absent_bytes(sched, EBB_ROLE_ACTIVATION) +
                                                   ebb_absent_bytes(sched, EBB_ROLE_PARAMETER);
-    return used_bytes(sched) + absent_bytes - sched->roles[EBB_ROLE_GRADIENT].bytes[level] -
+    return ebb_occupied_bytes(sched) + absent_bytes - sched->roles[EBB_ROLE_GRADIENT].bytes[level] -
            sched->roles[EBB_ROLE_OPTIMIZER].bytes[level];
 }
 
@@ -126,7 +121,7 @@ void ebb_sched_wake(ebb_sched *sched) {
 static void check_in_forward(ebb_sched *sched, uint64_t key, bool begins_pass) {
     ebb_rest *rest = &sched->rest;
     if (begins_pass) {
-        rest->start_bytes = used_bytes(sched);
+        rest->start_bytes = ebb_occupied_bytes(sched);
         rest->start_pass_bytes = pass_bytes(sched);
     }
     ebb_reading now = {.key = key,

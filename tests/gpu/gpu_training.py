@@ -70,6 +70,10 @@ def one_pass(model):
     return loss
 
 
+def accumulated(model):
+    return one_pass(model) + one_pass(model)
+
+
 def on_host(tensors):
     """Copies, for comparing."""
     return {

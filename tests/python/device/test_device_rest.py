@@ -9,7 +9,7 @@ from ebbtide import Policy
 from ebbtide._base import torch_private
 from ebbtide._hooks.recompute import planned
 from ebbtide._pager import paging
-from gpu_training import VOCABULARY, assert_same, device, llama, one_pass, train
+from gpu_training import VOCABULARY, accumulated, assert_same, device, llama, one_pass, train
 
 
 def counting(lengths):
@@ -48,11 +48,6 @@ def test_a_step_that_moves_nothing_has_no_saving_hooks_and_the_same_bits(options
     assert got.report.steps == 5
 
 
-def two_passes(model):
-    one_pass(model)
-    return one_pass(model)
-
-
 def unclipped(model, optimizer):
     optimizer.step()
     optimizer.zero_grad()
@@ -81,7 +76,7 @@ def tightly(run_pass=one_pass, *, steps=5, **options):
     ("run_pass", "options"),
     [
         (one_pass, {}),
-        (two_passes, {}),
+        (accumulated, {}),
         (one_pass, {"in_backward": True}),
         pytest.param(one_pass, {"overlap": True}, marks=pytest.mark.thorough),
     ],

@@ -8,7 +8,7 @@ import gpu_training
 import pytest
 import rig
 import torch
-from gpu_training import assert_same, loss_of, one_pass, open_session, train
+from gpu_training import accumulated, assert_same, loss_of, one_pass, open_session, train
 from training import update
 
 STEPS = 10
@@ -26,10 +26,6 @@ def evaluated_before_backward(model):
         reference = loss_of(model)
     loss.backward()
     return loss + reference
-
-
-def accumulated(model):
-    return one_pass(model) + one_pass(model)
 
 
 def discarded(model):
