@@ -106,6 +106,10 @@ void ebb_os_memory_read_ahead(void *address, size_t size_bytes, bool on) {
     (void)madvise(address, size_bytes, on ? MADV_NORMAL : MADV_RANDOM);
 }
 
+void ebb_os_memory_request(void *address, size_t size_bytes) {
+    (void)madvise(address, size_bytes, MADV_WILLNEED);
+}
+
 size_t ebb_os_memory_cached_bytes(const void *address, size_t size_bytes) {
     unsigned char states[512];
     size_t page_bytes = ebb_os_memory_page_bytes();

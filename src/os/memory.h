@@ -42,6 +42,9 @@ void ebb_os_memory_trim_heap(void);
 /* These two are for a mapping of a file. The second counts pages that are the process's own or in
  * the page cache, and all where there is no telling. */
 void ebb_os_memory_read_ahead(void *address, size_t size_bytes, bool on);
+
+/* Starts to read what a mapping of a file shows into the page cache. */
+void ebb_os_memory_request(void *address, size_t size_bytes);
 size_t ebb_os_memory_cached_bytes(const void *address, size_t size_bytes);
 
 #endif

@@ -22,7 +22,9 @@ void ebb_ram_count(ebb_sched *sched, ebb_block *block) {
     tighten(ram, (ebb_ram_block *)block);
     EBB_EACH_CHUNK (chunk, (ebb_ram_block *)block) {
         ebb_store_count(&ram->store, chunk, true);
-        ram->strays_left |= chunk->copy == EBB_COPY_UNCHECKED;
+        if (chunk->mapping == EBB_MAPPED_SHARED) { /* so that the next hook seals it */
+            ebb_store_watch(&ram->store, chunk->block);
+        }
     }
 }
 

@@ -37,8 +37,9 @@ typedef struct ebb_sweeper {
     pthread_t thread;
     pthread_cond_t wake;
     bool running;
-    size_t least_bytes; /* the process, since it last grew */
-    uint64_t roused_ns;
+    uint64_t major_faults; /* at its last turn */
+    uint64_t roused_ns;    /* when the user's code last began to run */
+    uint64_t latest_ns;    /* when it last saw stray pages grow */
 } ebb_sweeper;
 
 struct ebb_ram {
@@ -47,7 +48,6 @@ struct ebb_ram {
     ebb_sweeper sweeper;
     ebb_budget budget;
     ebb_stretch stretch;
-    bool strays_left; /* there is work for the model thread's next sweep */
 };
 
 static inline ebb_ram *ebb_ram_of(const ebb_sched *sched) {
@@ -92,19 +92,23 @@ void ebb_ram_explain(ebb_sched *sched, ebb_status status);
 /* strays.c: clearing up after access that no hook announced */
 
 enum {
-    EBB_BATCH_CHUNKS = 2
+    EBB_BATCH_CHUNKS = 4
 };
 
 /* Absent chunks that are written back together, in the margin's room. */
 typedef struct ebb_batch {
     ebb_chunk *chunks[EBB_BATCH_CHUNKS];
     size_t count;
+    size_t capacity;
 } ebb_batch;
 
 /* If `usage` hints at stray access, clears up and measures again. True if there was any. */
 bool ebb_sweep(ebb_ram *ram, ebb_usage *usage);
 
 bool ebb_may_write_back(const ebb_chunk *chunk);
+
+/* Takes out of the process the pages of a chunk that was only read, or is mapped shared. */
+void ebb_shed(ebb_ram *ram, ebb_chunk *chunk);
 
 /* Writes the chunk back once the batch is full. The second function takes care of the rest. */
 void ebb_write_back(ebb_ram *ram, ebb_batch *batch, ebb_chunk *chunk);

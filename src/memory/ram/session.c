@@ -60,7 +60,7 @@ static ebb_status open_session(ebb_ram *ram, const ebb_ram_options *options) {
     ram->budget = (ebb_budget){.total_bytes = options->budget_bytes,
                                .margin_bytes = options->margin_bytes,
                                .most_runs = ebb_os_mapping_limit() / 2};
-    ram->stretch.traced = ram->strays_left = false;
+    ram->stretch.traced = false;
     ram->sched.slice_bytes = ram->store.chunk_bytes;
     ebb_sched_open(&ram->sched);
     if (options->margin_bytes == SIZE_MAX) {

@@ -1,11 +1,13 @@
 /* Clears up after access to evicted chunks that no hook announced. Pages that were read are
  * dropped. Those that were written are anonymous memory, and have to be written back. */
 #include "memory/ram/internal.h"
+#include "os/clock.h"
 
 #define MOST_SPARED_BYTES (2 * EBB_MIB)
 
 enum {
-    MOST_TRIES = 3 /* to write a chunk that keeps changing */
+    MOST_TRIES = 3, /* to write a chunk that keeps changing */
+    HOOK_BATCH_CHUNKS = 2
 };
 
 bool ebb_may_write_back(const ebb_chunk *chunk) {
@@ -63,102 +65,124 @@ void ebb_write_back_batch(ebb_ram *ram, ebb_batch *batch) {
 
 void ebb_write_back(ebb_ram *ram, ebb_batch *batch, ebb_chunk *chunk) {
     if (ebb_sched_has_failed(&ram->sched)) {
-        ram->strays_left = true;
-    } else if (chunk->state == EBB_FETCHING) {
+        return;
+    }
+    if (chunk->state == EBB_FETCHING) {
         (void)ebb_store_finish_fetch(&ram->store, chunk); /* its use will try again */
         ebb_sched_requeue(&ram->sched, &chunk->base);
     } else {
         batch->chunks[batch->count++] = chunk;
     }
-    if (batch->count == EBB_BATCH_CHUNKS) {
+    if (batch->count >= batch->capacity) {
         ebb_write_back_batch(ram, batch);
     }
+}
+
+void ebb_shed(ebb_ram *ram, ebb_chunk *chunk) {
+    if (chunk->mapping == EBB_MAPPED_SHARED && ebb_presence_bytes(chunk->strays) > 0) {
+        ebb_chunk_note_filled(chunk);
+    }
+    ebb_defer(ram, ebb_store_shed(&ram->store, chunk));
 }
 
 typedef struct sweep {
     ebb_batch batch;
     size_t spared_bytes;
+    bool may_write; /* on the model thread, and with no failure in hand */
 } sweep;
 
 /* A few chunks that are written in part are left for their next fetch. That saves a round trip, and
  * one of them may be where another thread's system call is writing. */
 static bool spare(sweep *self, const ebb_chunk *chunk, ebb_presence pages) {
-    size_t size_bytes = self->spared_bytes + pages.own_bytes + pages.file_bytes;
+    size_t size_bytes = self->spared_bytes + ebb_presence_bytes(pages);
     bool spared = pages.own_bytes < ebb_chunk_used_bytes(chunk) && size_bytes <= MOST_SPARED_BYTES;
     self->spared_bytes = spared ? size_bytes : self->spared_bytes;
     return spared;
 }
 
 /* Once it has been filled and is live, what was born on disk gets its checksum. */
-static bool sweep_shared(ebb_ram *ram, ebb_chunk *chunk, bool has_pages) {
-    if (has_pages) {
-        ebb_chunk_note_filled(chunk);
-    }
-    bool is_due = chunk->copy == EBB_COPY_UNCHECKED && ebb_is_live(&chunk->block->base) &&
-                  chunk->base.writers == 0;
-    if (is_due && ebb_sched_on_model_thread(&ram->sched)) {
-        ebb_defer(ram, ebb_store_seal(&ram->store, chunk));
-    } else if (has_pages) {
-        ram->strays_left |= is_due;
-        ebb_defer(ram, ebb_store_shed(&ram->store, chunk));
-    }
-    return has_pages;
+static bool is_due_for_seal(const ebb_chunk *chunk) {
+    bool is_filled = chunk->copy == EBB_COPY_UNCHECKED || ebb_presence_bytes(chunk->strays) > 0;
+    return chunk->mapping == EBB_MAPPED_SHARED && is_filled && ebb_is_live(&chunk->block->base) &&
+           chunk->base.writers == 0;
 }
 
-/* True if it took pages out of the process. */
+/* False if it leaves work for the model thread. */
 static bool sweep_chunk(ebb_ram *ram, sweep *self, ebb_chunk *chunk) {
-    ebb_presence pages = ebb_store_stray_pages(&ram->store, chunk);
-    bool has_pages = pages.own_bytes + pages.file_bytes > 0;
-    if (chunk->mapping == EBB_MAPPED_SHARED) {
-        return sweep_shared(ram, chunk, has_pages);
-    }
-    if (!has_pages || chunk->base.writers > 0) {
-        return false;
-    }
-    if (pages.own_bytes == 0) {
-        ebb_defer(ram, ebb_store_shed(&ram->store, chunk));
+    ebb_presence pages = chunk->strays;
+    bool is_shared = chunk->mapping == EBB_MAPPED_SHARED;
+    bool is_due = is_due_for_seal(chunk);
+    if (is_due && self->may_write) {
+        ebb_defer(ram, ebb_store_seal(&ram->store, chunk));
         return true;
     }
-    if (!ebb_sched_on_model_thread(&ram->sched)) {
-        ram->strays_left = true;
-        return false;
+    if (ebb_presence_bytes(pages) == 0 || (!is_shared && chunk->base.writers > 0)) {
+        return !is_due;
     }
-    if (!ebb_may_write_back(chunk) || spare(self, chunk, pages)) {
-        return false;
+    if (is_shared || pages.own_bytes == 0) {
+        ebb_shed(ram, chunk);
+        return !is_due;
     }
-    ebb_write_back(ram, &self->batch, chunk);
-    return true;
+    if (self->may_write && ebb_may_write_back(chunk) && !spare(self, chunk, pages)) {
+        ebb_write_back(ram, &self->batch, chunk);
+    }
+    return self->may_write;
 }
 
-static bool sweep_chunks(ebb_ram *ram) {
-    sweep self = {0};
-    bool found = false;
-    ram->strays_left = false;
-    EBB_EACH_STORED_BLOCK (block, &ram->store) {
-        for (size_t i = 0; !block->stranded && i < block->base.piece_count; i++) {
-            found |= sweep_chunk(ram, &self, &block->chunks[i]);
+static void sweep_watched(ebb_ram *ram) {
+    sweep self = {.batch.capacity = HOOK_BATCH_CHUNKS,
+                  .may_write =
+                      ebb_sched_on_model_thread(&ram->sched) && !ebb_sched_has_failed(&ram->sched)};
+    EBB_EACH (ebb_ram_block, block, ram->store.watchlist.blocks, watch_link) {
+        bool is_done = true;
+        EBB_EACH_CHUNK (chunk, block) {
+            is_done &= sweep_chunk(ram, &self, chunk);
+        }
+        if (is_done) {
+            ebb_store_unwatch(&ram->store, block);
         }
     }
     ebb_write_back_batch(ram, &self.batch);
-    return found;
+}
+
+/* Until the growth is explained. True if that took a search of all blocks. */
+static bool search(ebb_store *store, const ebb_usage *usage, uint64_t now_ns) {
+    if (!ebb_store_suspects_strays(store, usage)) {
+        return false;
+    }
+    (void)ebb_store_search_trails(store, now_ns);
+    store->watchlist.searched_count = 0;
+    while (ebb_store_suspects_strays(store, usage)) {
+        if (ebb_store_search_on(store, now_ns, SIZE_MAX)) {
+            return true;
+        }
+    }
+    return false;
 }
 
 bool ebb_sweep(ebb_ram *ram, ebb_usage *usage) {
     ebb_store *store = &ram->store;
+    if (ram->sched.training && !store->throttles_shared) {
+        ebb_store_throttle_shared(store);
+    }
     bool found = false;
-    if (ebb_store_suspects_strays(store, usage) ||
-        (ram->strays_left && ebb_sched_on_model_thread(&ram->sched) &&
-         !ebb_sched_has_failed(&ram->sched))) {
+    if (store->watchlist.blocks.first || ebb_store_suspects_strays(store, usage)) {
         if (store->process.pagemap < 0) {
             ebb_defer(ram, ebb_store_drop_cache(store)); /* or it would pass for written */
         }
-        found = sweep_chunks(ram);
-        store->cache_suspect = true;
+        uint64_t now_ns = ebb_os_now_ns();
+        ebb_store_look(store, now_ns);
+        bool searched_all = search(store, usage, now_ns);
+        found = ebb_presence_bytes(store->watchlist.known) > 0;
+        sweep_watched(ram);
+        store->cache_suspect |= found || searched_all;
         if (found) {
             ebb_defer(ram, ebb_os_process_usage(&store->process, usage));
             ebb_wake_sweeper(ram);
         }
-        ebb_store_note_swept(store, usage);
+        if (searched_all) {
+            ebb_store_note_searched(store, usage);
+        }
     }
     if (store->cache_suspect) {
         ebb_defer(ram, ebb_store_drop_cache(store));

@@ -95,7 +95,7 @@ static int close_store(void **state) {
     (void)checked(ebb_store_close(&store, SIZE_MAX));
     ebb_store_destroy(&store, block);
     ebb_map_free(&store.by_address);
-    assert_int_equal(store.pages.held_bytes + store.private_count, 0);
+    assert_int_equal(store.pages.held_bytes + store.mapped_count, 0);
     assert_null(store.kept_files.first);
     return 0;
 }

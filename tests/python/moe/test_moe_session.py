@@ -43,7 +43,7 @@ def test_a_layer_larger_than_the_budget_trains_within_it(memory_level, overlap):
 
 def test_only_the_chosen_experts_are_read():
     moe.MoELayer(8, 8, 2, 2)(torch.randn(1, 8))
-    with tight_session(8) as session:  # whose eighth, the most that is fetched ahead, is no expert
+    with tight_session(8) as session:
         layer = moe.MoELayer(256, 512, 32, 2, fix_router=True)
         session.attach(layer)
         before = session.report().parameters.read_bytes
@@ -51,7 +51,7 @@ def test_only_the_chosen_experts_are_read():
             layer(torch.randn(1, 256))
         expert_bytes = 4 * moe.expert_record_size(256, 512)
         read_bytes = session.report().parameters.read_bytes - before
-    assert 2 * expert_bytes <= read_bytes < 3 * expert_bytes
+    assert 2 * expert_bytes <= read_bytes < 4 * expert_bytes  # one more may be fetched on a guess
 
 
 def test_activations_may_be_offloaded():

@@ -5,6 +5,7 @@
 #define EBB_STORE_BLOCK_H
 
 #include "ebbtide/dtype.h"
+#include "os/process.h"
 #include "os/trap.h"
 #include "sched/piece.h"
 #include "swap/space.h"
@@ -78,13 +79,16 @@ typedef struct ebb_chunk {
     void *landing;
     ebb_link write_link;
 
-    size_t stray_bytes; /* written while on disk, as the sweeper last saw it */
-    uint64_t stray_ns;  /* when it saw that grow */
+    ebb_presence strays; /* as last seen, while its block is watched */
+    uint64_t stray_ns;   /* when they were last seen to grow, or it was requested */
+    uint64_t request_era; /* the store's `cache_era`, if its copy is wanted in the page cache */
 } ebb_chunk;
 
 struct ebb_ram_block {
     ebb_block base; /* its size is with padding */
     ebb_link link;
+    ebb_link watch_link;
+    bool watched; /* stray access to it has been found, and not yet cleared up */
     char *address;
     size_t stored_bytes; /* without the padding to a huge page, which is not transferred */
     size_t used_bytes;   /* without any */
@@ -99,6 +103,10 @@ struct ebb_ram_block {
 
     ebb_chunk chunks[];
 };
+
+static inline size_t ebb_presence_bytes(ebb_presence pages) {
+    return pages.own_bytes + pages.file_bytes;
+}
 
 static inline bool ebb_chunk_is_resident(const ebb_chunk *chunk) {
     return chunk->state == EBB_RESIDENT || chunk->state == EBB_WRITING;

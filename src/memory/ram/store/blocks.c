@@ -93,6 +93,7 @@ void ebb_store_destroy(ebb_store *store, ebb_ram_block *block) {
             ebb_pages_forget(&store->pages, chunk->base.size_bytes);
         }
     }
+    ebb_store_lose_trail(store, block);
     ebb_store_drop_extents(store, block);
     ebb_map_remove(&store->by_address, (uintptr_t)block->address);
     ebb_list_remove(&store->blocks, &block->link);

@@ -82,10 +82,12 @@ static ebb_status claim_extent(ebb_store *store, ebb_chunk *chunk) {
 }
 
 void ebb_store_set_mapping(ebb_store *store, ebb_chunk *chunk, ebb_mapping mapping) {
-    store->private_count -= chunk->mapping == EBB_MAPPED_PRIVATELY;
-    store->private_count += mapping == EBB_MAPPED_PRIVATELY;
+    store->mapped_count -= chunk->mapping != EBB_UNMAPPED;
+    store->mapped_count += mapping != EBB_UNMAPPED;
+    store->cache_suspect |= chunk->request_era != 0;
     chunk->mapping = mapping;
-    chunk->stray_bytes = 0;
+    chunk->request_era = 0;
+    ebb_store_forget_strays(store, chunk);
 }
 
 ebb_status ebb_store_map_copy(ebb_store *store, ebb_chunk *chunk, ebb_mapping mapping) {
@@ -94,6 +96,7 @@ ebb_status ebb_store_map_copy(ebb_store *store, ebb_chunk *chunk, ebb_mapping ma
                                    place.offset, mapping == EBB_MAPPED_SHARED));
     chunk->extent->mapped = true;
     ebb_store_set_mapping(store, chunk, mapping);
+    ebb_store_throttle(store, chunk);
     return EBB_OK;
 }
 
@@ -112,6 +115,7 @@ ebb_status ebb_store_give_memory(ebb_store *store, ebb_chunk *chunk, ebb_birth b
 }
 
 ebb_status ebb_store_seal(ebb_store *store, ebb_chunk *chunk) {
+    ebb_store_request(store, chunk);
     EBB_TRY(ebb_chunk_freeze(chunk));
     /* On one thread: this also runs in the midst of a fork. */
     chunk->checksum = ebb_crc32c(0, chunk->address, stored_bytes(chunk));
@@ -287,6 +291,7 @@ static ebb_status replace_mapping(ebb_store *store, ebb_chunk *chunk) {
     if (!moved) {
         /* A fresh mapping would show zeros until it is filled. So this one gets its own pages. */
         ebb_pages_give(&store->pages, chunk->landing, chunk->base.size_bytes);
+        ebb_store_request(store, chunk);
         ebb_pages_populate(&store->pages, chunk->address, chunk->base.size_bytes);
         store->cache_suspect = true;
     }

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "io/queue_files.h"
+#include "os/memory.h"
 
 ebb_status ebb_store_open(ebb_store *store, ebb_queue_options disk, size_t chunk_bytes) {
     EBB_TRY(ebb_os_process_open(&store->process));
@@ -19,7 +20,9 @@ ebb_status ebb_store_open(ebb_store *store, ebb_queue_options disk, size_t chunk
     }
     store->space.queue = store->queue;
     store->chunk_bytes = chunk_bytes;
-    ebb_store_note_swept(store, &usage);
+    store->throttles_shared = false;
+    store->cache_era++;
+    ebb_store_note_searched(store, &usage);
     store->stall_ns = store->moving_ns = 0;
     memset(store->roles, 0, sizeof store->roles);
     return EBB_OK;
@@ -46,7 +49,11 @@ static void detach(ebb_store *store) {
         EBB_EACH_CHUNK (chunk, block) {
             block->stranded |= chunk->state == EBB_ABSENT;
             ebb_chunk_detach(chunk);
+            if (chunk->mapping != EBB_UNMAPPED) { /* nobody will request it any more */
+                ebb_os_memory_read_ahead(chunk->address, chunk->base.size_bytes, true);
+            }
         }
+        ebb_store_unwatch(store, block);
         ebb_store_drop_extents(store, block);
     }
     ebb_space_free(&store->space);

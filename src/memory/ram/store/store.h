@@ -14,12 +14,19 @@
 
 #define EBB_LARGEST_BLOCK_BYTES (SIZE_MAX / 4)
 
-/* The process at the last sweep for stray access. The sizes follow it down. */
-typedef struct ebb_swept {
-    uint64_t major_faults;
-    size_t file_bytes;
-    size_t unpooled_bytes; /* anonymous memory outside the pool */
-} ebb_swept;
+enum {
+    EBB_TRAIL_COUNT = 6
+};
+
+/* What is known of stray pages, and where to look for more. */
+typedef struct ebb_watchlist {
+    ebb_list blocks;
+    ebb_presence known; /* the sum over their chunks */
+    ebb_presence base;  /* the process without those and the pool. It follows the process down. */
+    ebb_ram_block *trails[EBB_TRAIL_COUNT]; /* where sweeps were last found, the latest first */
+    ebb_ram_block *cursor;                  /* where the search of all blocks goes on */
+    size_t searched_count;                  /* chunks, in that search's present round */
+} ebb_watchlist;
 
 /* All zeros is a closed, empty store. */
 typedef struct ebb_store {
@@ -27,7 +34,7 @@ typedef struct ebb_store {
     ebb_map by_address;
     ebb_list blocks;
     ebb_list kept_files;
-    size_t private_count; /* chunks that are mapped privately */
+    size_t mapped_count; /* chunks that show their copy */
 
     ebb_queue *queue; /* NULL while closed */
     ebb_space space;
@@ -37,7 +44,9 @@ typedef struct ebb_store {
     ebb_role_counts roles[EBB_ROLE_COUNT];
     uint64_t stall_ns;  /* waiting for the disk */
     uint64_t moving_ns; /* that, and checksums and remapping */
-    ebb_swept swept;
+    ebb_watchlist watchlist;
+    bool throttles_shared; /* chunks that are mapped shared have no read-ahead either */
+    uint64_t cache_era;    /* from 1, a new one each time that the page cache is dropped */
     bool cache_suspect; /* stray pages lost their mapping, and may be left in the page cache */
 } ebb_store;
 
@@ -147,9 +156,16 @@ void ebb_store_count(ebb_store *store, const ebb_chunk *chunk, bool add);
 
 /* strays.c: access to evicted live chunks that no hook announced */
 
-/* Whether `usage` hints at stray access since it was last noted. */
-bool ebb_store_suspects_strays(ebb_store *store, const ebb_usage *usage);
-void ebb_store_note_swept(ebb_store *store, const ebb_usage *usage);
+/* A mapping has no read-ahead, so that stray access crawls until its chunk is requested. */
+void ebb_store_throttle(const ebb_store *store, const ebb_chunk *chunk);
+void ebb_store_throttle_shared(ebb_store *store);
+
+/* Starts to read a mapped chunk's copy into the page cache. */
+void ebb_store_request(const ebb_store *store, ebb_chunk *chunk);
+
+static inline bool ebb_store_is_requested(const ebb_store *store, const ebb_chunk *chunk) {
+    return chunk->request_era == store->cache_era;
+}
 
 /* A hint. Without page tables to look at, every page that may be there counts as written. */
 ebb_presence ebb_store_stray_pages(const ebb_store *store, const ebb_chunk *chunk);
@@ -162,6 +178,33 @@ ebb_status ebb_store_shed(ebb_store *store, ebb_chunk *chunk);
 
 /* Writes out what the page cache holds of the swap space, and drops what is not mapped. */
 ebb_status ebb_store_drop_cache(ebb_store *store);
+
+/* Drops the clean pages of one chunk's copy, and starts to write out the others. */
+void ebb_store_drop_cached_copy(ebb_store *store, ebb_chunk *chunk);
+
+/* search.c: finding stray pages, in a time that does not grow with the number of blocks */
+
+/* Whether the process has grown by more than the known stray pages explain. */
+bool ebb_store_suspects_strays(ebb_store *store, const ebb_usage *usage);
+
+/* Whatever growth is still unexplained is no stray pages. */
+void ebb_store_note_searched(ebb_store *store, const ebb_usage *usage);
+
+/* Counts the stray pages of the watched blocks anew. */
+void ebb_store_look(ebb_store *store, uint64_t now_ns);
+
+/* These watch the blocks that have stray pages. The first looks where sweeps would go next, and
+ * tells whether it found any. The second goes on through all blocks, for about so many chunks or
+ * until it finds one, and tells whether it has finished a round. */
+bool ebb_store_search_trails(ebb_store *store, uint64_t now_ns);
+bool ebb_store_search_on(ebb_store *store, uint64_t now_ns, size_t chunk_count);
+
+void ebb_store_watch(ebb_store *store, ebb_ram_block *block);
+void ebb_store_unwatch(ebb_store *store, ebb_ram_block *block);
+void ebb_store_forget_strays(ebb_store *store, ebb_chunk *chunk);
+
+/* The block is about to be destroyed. */
+void ebb_store_lose_trail(ebb_store *store, ebb_ram_block *block);
 
 /* stranded.c: chunks that stay on disk when the store closes */
 

@@ -3,35 +3,52 @@
 #include "base/error.h"
 #include "io/queue_files.h"
 #include "memory/ram/store/store.h"
+#include "os/file.h"
 #include "os/memory.h"
 
-/* Stray access that found the file in the page cache causes no major fault, only growth. The C heap
- * grows too, so more is needed of anonymous memory. */
-#define SUSPECT_FILE_BYTES (2 * EBB_MIB)
-#define SUSPECT_ANONYMOUS_BYTES (8 * EBB_MIB)
+/* The kernel may read no more than this for one request. */
+#define REQUEST_BYTES ((size_t)128 << 10)
 
-static size_t unpooled_bytes(const ebb_store *store, const ebb_usage *usage) {
-    return ebb_excess(usage->resident_bytes - usage->file_bytes, store->pages.held_bytes);
+/* Without page tables to look at, a requested page could not be told from a written one. */
+static bool is_throttled(const ebb_store *store, const ebb_chunk *chunk) {
+    return store->process.pagemap >= 0 && !chunk->block->stranded &&
+           (chunk->mapping == EBB_MAPPED_PRIVATELY ||
+            (chunk->mapping == EBB_MAPPED_SHARED && store->throttles_shared));
 }
 
-bool ebb_store_suspects_strays(ebb_store *store, const ebb_usage *usage) {
-    ebb_swept *swept = &store->swept;
-    swept->file_bytes = ebb_min(swept->file_bytes, usage->file_bytes);
-    swept->unpooled_bytes = ebb_min(swept->unpooled_bytes, unpooled_bytes(store, usage));
-    return usage->major_faults != swept->major_faults ||
-           usage->file_bytes >= swept->file_bytes + SUSPECT_FILE_BYTES ||
-           unpooled_bytes(store, usage) >= swept->unpooled_bytes + SUSPECT_ANONYMOUS_BYTES;
+void ebb_store_throttle(const ebb_store *store, const ebb_chunk *chunk) {
+    if (is_throttled(store, chunk)) {
+        ebb_os_memory_read_ahead(chunk->address, chunk->base.size_bytes, false);
+    }
 }
 
-void ebb_store_note_swept(ebb_store *store, const ebb_usage *usage) {
-    store->swept = (ebb_swept){.major_faults = usage->major_faults,
-                               .file_bytes = usage->file_bytes,
-                               .unpooled_bytes = unpooled_bytes(store, usage)};
+void ebb_store_throttle_shared(ebb_store *store) {
+    store->throttles_shared = true;
+    EBB_EACH_STORED_BLOCK (block, store) {
+        EBB_EACH_CHUNK (chunk, block) {
+            ebb_store_throttle(store, chunk);
+        }
+    }
+}
+
+void ebb_store_request(const ebb_store *store, ebb_chunk *chunk) {
+    size_t size_bytes = is_throttled(store, chunk) ? ebb_chunk_used_bytes(chunk) : 0;
+    for (size_t at = 0; at < size_bytes; at += REQUEST_BYTES) {
+        ebb_os_memory_request(chunk->address + at, ebb_min(REQUEST_BYTES, size_bytes - at));
+    }
+    chunk->request_era = store->cache_era;
 }
 
 ebb_status ebb_store_drop_cache(ebb_store *store) {
     store->cache_suspect = false;
+    store->cache_era++;
     return ebb_queue_drop_cache(store->queue);
+}
+
+void ebb_store_drop_cached_copy(ebb_store *store, ebb_chunk *chunk) {
+    ebb_file_place place = ebb_queue_locate(store->queue, ebb_chunk_disk_offset(chunk));
+    ebb_os_file_drop_cache(place.descriptor, place.offset, chunk->base.size_bytes);
+    chunk->request_era = 0;
 }
 
 ebb_presence ebb_store_stray_pages(const ebb_store *store, const ebb_chunk *chunk) {
@@ -53,6 +70,7 @@ bool ebb_store_matches_disk(const ebb_store *store, const ebb_chunk *chunk) {
 
 ebb_status ebb_store_shed(ebb_store *store, ebb_chunk *chunk) {
     store->cache_suspect = true;
+    ebb_store_forget_strays(store, chunk);
     if (chunk->mapping == EBB_MAPPED_SHARED) {
         ebb_os_memory_drop(chunk->address, chunk->base.size_bytes);
         return EBB_OK;
