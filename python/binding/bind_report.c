@@ -68,5 +68,33 @@ static PyObject *report(PyObject *Py_UNUSED(module), PyObject *arguments) {
         PyBool_FromLong(got.took_the_norm));
 }
 
+/* The total, the bytes in no block, those of each kind, and the largest culprits. */
+static PyObject *blame(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ebb_report got;
+    EBB_PARSE_WITH_CALLER("")
+    EBB_WITHOUT_GIL(ebb_sched_report(caller.sched, &got));
+    const size_t *kinds = got.blame.kind_bytes;
+    PyObject *largest = PyList_New(0);
+    for (size_t i = 0; largest && i < EBB_MOST_CULPRITS; i++) {
+        ebb_culprit culprit = got.blame.largest[i];
+        PyObject *item =
+            Py_BuildValue("iKK", culprit.kind, (count)culprit.key, (count)culprit.size_bytes);
+        if (!item || PyList_Append(largest, item) != 0) {
+            Py_CLEAR(largest);
+        }
+        Py_XDECREF(item);
+    }
+    return Py_BuildValue("KK(KKKKK)N", (count)got.blame.total_bytes, (count)got.blame.other_bytes,
+                         (count)kinds[0], (count)kinds[1], (count)kinds[2], (count)kinds[3],
+                         (count)kinds[4], largest);
+}
+
+static PyObject *room_bytes(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    size_t size_bytes = 0;
+    EBB_PARSE_WITH_CALLER("")
+    EBB_WITHOUT_GIL(size_bytes = ebb_sched_room_bytes(caller.sched));
+    return PyLong_FromSize_t(size_bytes);
+}
+
 PyMethodDef ebb_py_report_methods[] = {
-    EBB_METHOD(last_step), EBB_METHOD(report), {NULL, NULL, 0, NULL}};
+    EBB_METHOD(last_step), EBB_METHOD(report), EBB_METHOD(blame), EBB_METHOD(room_bytes), {NULL, NULL, 0, NULL}};

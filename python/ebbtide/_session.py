@@ -141,6 +141,7 @@ class Session:
         for chunk in chunks:
             parallel.check_supported(chunk)
             memory.check_model(chunk)
+            tracker.models.add(chunk)
         memory.wake()
         tracker.finish_updates()
         self._place(policy and parallel.for_pipeline(policy, len(chunks), stages), chunks)
@@ -155,7 +156,7 @@ class Session:
             tracker.backward.watch(weight)
         if optimizer is not None:
             memory.move_state(optimizer)
-            tracker.steps.adopt(optimizer)
+            tracker.steps.attach(optimizer)
         memory.vacate()
 
     def _place(self, policy: Policy | None, chunks: list[nn.Module]) -> None:
@@ -184,8 +185,10 @@ class Session:
 
     def report(self) -> Report:
         """Memory, disk traffic and stalls so far; after `close()`, as they were then."""
-        memory, optimizers = self._memory, self._tracker.steps.optimizers
-        return self._final_report or with_advice(memory.report(), memory.last_step, optimizers)
+        if self._final_report:
+            return self._final_report
+        report = self._tracker.models.with_causes(self._memory.report())
+        return with_advice(report, self._memory.last_step, self._tracker.steps.optimizers)
 
     def save_trace(self, path: PathName) -> None:
         """Write the last step to a file that Perfetto opens and `ebbtide plan` predicts from."""

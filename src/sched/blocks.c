@@ -107,6 +107,7 @@ void ebb_sched_declare(ebb_sched *sched, ebb_block *block, ebb_identity identity
     ebb_list_append(&sched->by_role[block->role], &block->link);
     sched->state_placed &= block->role != EBB_ROLE_OPTIMIZER;
     if (ebb_is_live(block)) {
+        block->key = identity.key;
         ebb_name_block(sched, block, ebb_hash(identity.key, identity.role));
         make_movable(sched, block);
     }

@@ -18,6 +18,9 @@ static ebb_status hold_ranges(ebb_sched *sched, uint64_t key, const ebb_range *r
     EBB_TRY(ebb_hold_create(sched, count, hold));
     uint64_t point = ebb_reach_point(sched, EBB_POINT_HOLD, key);
     const ebb_block *parameter = NULL;
+    if (point && (sched->activity == EBB_FORWARD || sched->activity == EBB_EVALUATING)) {
+        sched->place = key;
+    }
     for (size_t i = 0; i < count; i++) {
         ebb_span span = ebb_sched_span(sched, ranges[i]);
         ebb_hold_add(sched, *hold, span, write);
@@ -51,6 +54,7 @@ static void become_saved(ebb_sched *sched, ebb_block *block, uint64_t point, boo
         ebb_sched_declare(sched, block, (ebb_identity){.role = EBB_ROLE_ACTIVATION});
     }
     ebb_name_block(sched, block, point);
+    block->key = block->key ? block->key : sched->place;
     sched->offloads |= offload;
     EBB_EACH_PIECE (piece, ebb_whole_span(block)) {
         if (offload && piece->placement == EBB_PLACE_PLANNED) {
@@ -112,6 +116,7 @@ static ebb_status restore(ebb_sched *sched, ebb_saved *saved, ebb_hold **hold) {
     uint64_t point = sched->activity == EBB_FORWARD
                          ? 0
                          : ebb_reach_point(sched, EBB_POINT_RESTORE, saved->span.block->name);
+    sched->place = point ? saved->span.block->key : sched->place;
     ebb_hold_add(sched, *hold, saved->span, false);
     if (ebb_hold_request(sched, *hold, point)) {
         ebb_look_past_saved(sched, saved);

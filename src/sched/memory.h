@@ -228,6 +228,7 @@ struct ebb_sched {
     bool norm_asked;  /* in this step */
     bool norm_unused; /* in the last */
     uint64_t anchor;  /* the latest point that saved ranges are named after */
+    uint64_t place;   /* the key of the module that runs, or of the latest block restored */
     uint64_t steps;
     ebb_wear at_step_end;
     ebb_wear last_step;
@@ -242,6 +243,7 @@ struct ebb_sched {
     ebb_progress progress;
     ebb_choice choice;
     ebb_rest rest;
+    ebb_blame blame; /* the memory fills it in */
 };
 
 static inline bool ebb_sched_is_inside(const ebb_sched *sched) {

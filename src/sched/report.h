@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "plan/trace.h"
+#include "sched/blame.h"
 
 /* The tiers. A memory computes in one of the first two, and has those below it as well. */
 typedef enum ebb_level {
@@ -58,6 +58,7 @@ typedef struct ebb_report {
     bool planned;        /* the next step has a plan; else it pages on demand */
     bool swap_in_memory;
     ebb_role_counts roles[EBB_ROLE_COUNT];
+    ebb_blame blame;
 
     ebb_wear last_step; /* from the end of the step before */
     uint64_t last_step_stall_ns;

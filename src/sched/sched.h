@@ -48,6 +48,9 @@ ebb_status ebb_sched_set_policy(ebb_sched *sched, ebb_policy policy);
 
 void ebb_sched_report(ebb_sched *sched, ebb_report *report);
 
+/* The most that could be held now, if all else that can leave did. */
+size_t ebb_sched_room_bytes(ebb_sched *sched);
+
 /* Shows the last whole step to `read`, under the lock. Fails if there is none yet. */
 typedef void ebb_step_reader(const ebb_step_trace *step, void *context);
 ebb_status ebb_sched_last_step(ebb_sched *sched, ebb_step_reader *read, void *context);

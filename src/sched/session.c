@@ -119,8 +119,19 @@ void ebb_sched_report(ebb_sched *sched, ebb_report *report) {
     report->resting_steps = sched->rest.steps;
     report->planned = sched->progress.exists;
     report->state_mode = sched->policy.state_mode;
+    report->blame = sched->blame;
     memcpy(report->roles, sched->roles, sizeof report->roles);
     (void)ebb_sched_unlock(sched, EBB_OK);
+}
+
+size_t ebb_sched_room_bytes(ebb_sched *sched) {
+    ebb_sched_lock(sched);
+    ebb_occupancy now = sched->memory->occupancy(sched);
+    size_t fixed_bytes = sched->queue_bytes[EBB_QUEUE_FIXED];
+    (void)ebb_sched_unlock(sched, EBB_OK);
+    /* A device's limit leaves out what cannot move already. */
+    return ebb_excess(now.limit_bytes,
+                      fixed_bytes + (sched->memory->level == EBB_IN_RAM ? now.unmovable_bytes : 0));
 }
 
 ebb_status ebb_sched_last_step(ebb_sched *sched, ebb_step_reader *read, void *context) {

@@ -51,7 +51,7 @@ uint64_t ebb_reach_point(ebb_sched *sched, ebb_point_kind kind, uint64_t key) {
     uint64_t name = open_point(sched, kind, key, traced);
     if (kind <= EBB_POINT_RESTORE) {
         sched->anchor = name;
-        sched->has_run |= traced;
+        sched->has_run |= traced && sched->activity != EBB_UPDATING;
     }
     return name;
 }

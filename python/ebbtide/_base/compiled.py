@@ -13,7 +13,6 @@ from torch import nn
 
 from .. import _native
 from . import torch_private
-from .errors import BudgetError
 from .layers import Rule
 
 Hook = Callable[[nn.Module], None]
@@ -130,14 +129,11 @@ class Graphs:
             layers = (part for part in module.modules() if part in rules and rules[part].is_layer)
             self._any_spans_layers = len(list(layers)) > 1
 
-    @contextmanager
-    def advising(self) -> Iterator[None]:
-        try:
-            yield
-        except BudgetError as error:
-            if not self._any_spans_layers:
-                raise
-            raise BudgetError(
-                f"{error}. The model is compiled as a whole, and a graph needs all its weights and "
-                "saved tensors at once: compile it layer by layer instead, with layer.compile()"
-            ) from None
+    def advice(self) -> str:
+        """For a budget that cannot be met."""
+        if not self._any_spans_layers:
+            return ""
+        return (
+            "The model is compiled as a whole, and a graph needs all its weights and saved tensors "
+            "at once: compile it layer by layer instead, with layer.compile()."
+        )

@@ -11,6 +11,7 @@ import torch
 
 from .. import _native
 from . import torch_private
+from .ranks import is_dtensor
 
 #: The address of a storage, and the offset and size of a part of it, in bytes.
 ByteRange = tuple[int, int, int]
@@ -87,6 +88,20 @@ def is_weight(tensor: torch.Tensor) -> bool:
     return any(
         isinstance(each, torch.nn.Parameter) for each in (tensor, torch_private.view_base(tensor))
     )
+
+
+def inner_tensors(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors, with each that wraps others, as a quantized weight does, replaced by those."""
+    found = []
+    for tensor in tensors:
+        wrapper: Any = tensor
+        # FSDP and tensor parallelism move a DTensor's part by themselves.
+        if hasattr(type(tensor), "__tensor_flatten__") and not is_dtensor(tensor):
+            parts = (getattr(tensor, name) for name in wrapper.__tensor_flatten__()[0])
+            found += inner_tensors(part for part in parts if isinstance(part, torch.Tensor))
+        else:
+            found.append(tensor)
+    return found
 
 
 def is_movable(value: object) -> TypeGuard[torch.Tensor]:

@@ -30,6 +30,11 @@ def others_have_moved_on() -> bool:
     return False
 
 
+def others_are_asleep() -> bool:
+    """None of them is computing, though each may go on at any moment."""
+    return all(_is_asleep(t) for t in threading.enumerate() if t.ident != threading.get_ident())
+
+
 def _places() -> dict[int, tuple[int, int]]:
     return {thread: (id(frame), frame.f_lasti) for thread, frame in sys._current_frames().items()}
 

@@ -17,6 +17,7 @@ from torch.utils import _foreach_utils, _python_dispatch, _pytree
 _C: Any = torch._C
 _autograd = _C._autograd
 _modules = nn.modules.module
+_optimizer: Any = sys.modules["torch.optim.optimizer"]
 
 
 def _optional(name: str) -> Any:
@@ -98,14 +99,16 @@ LIST_PREFIXES = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fu
 FLAT_COLLECTIVES = ("_allgather_base_", "_reduce_scatter_base_")
 #: The classes for which clipping and the optimizers choose their list operators.
 clipping_types = _foreach_utils._foreach_supported_types
-optimizer_types = sys.modules["torch.optim.optimizer"]._foreach_supported_types
+optimizer_types = _optimizer._foreach_supported_types
 
 
-def sweeping_operators() -> list[Any]:
-    """Those of GradScaler and of clip_grad_norm_. Naming an operator registers it with the JIT."""
-    aten = torch.ops.aten
-    unscale = aten._amp_foreach_non_finite_check_and_unscale_.default
-    return [unscale, aten._foreach_norm.Scalar, aten._foreach_mul_.Tensor]
+def takes_list_operators(parameters: list[Tensor]) -> bool:
+    """Whether a stock optimizer chooses them for a group of these, unless it is told."""
+    return bool(_optimizer._default_to_fused_or_foreach(parameters, False)[1])
+
+
+#: The only method of its own, with access to a whole group, that a stock optimizer's step calls.
+GATHER_GROUP = "_init_group"
 
 
 # Autograd
@@ -132,6 +135,13 @@ INTERNAL_HOOK_MARKS = {"_checkpoint_internal": True, "_user_hooks": None}
 #: PyTorch's thread-local state. Unlike Python's, it goes along to autograd's threads.
 put_in_tls, is_in_tls, get_from_tls = _C._stash_obj_in_tls, _C._is_key_in_tls, _C._get_obj_in_tls
 remove_from_tls = _optional("_remove_obj_from_tls")
+#: In `torch.utils.checkpoint`: what selective checkpointing keeps a result in, and what holds the
+#: function of a checkpoint that is not reentrant.
+CHECKPOINT_CACHE_ENTRY, CHECKPOINT_FRAME = "_VersionWrapper", "_CheckpointFrame"
+#: Inside a dispatch mode, an alias shares the version of its source only under this.
+sharing_versions = functools.partial(
+    _C._SetExcludeDispatchKeyGuard, _C.DispatchKey.ADInplaceOrView, False
+)
 gelu_approximation = attrgetter("_saved_approximate")
 
 

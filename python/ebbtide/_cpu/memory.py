@@ -19,11 +19,13 @@ from .._base.tensors import (
     Vigil,
     byte_range,
     has_other_holders,
+    inner_tensors,
     is_dense,
     is_movable,
     is_plain,
     storage_address,
     storage_of,
+    tensors_in,
 )
 from .._pager import guard
 from .._pager.policy import Policy, placement_by_hand
@@ -41,7 +43,7 @@ _state_keys = itertools.count(1)
 class CpuMemory:
     """See the protocol `Memory`."""
 
-    notices_writes = True
+    notices_writes = serves_strays = True
     has_backward_thread = False
     is_resting = False
     vigil = Vigil.AWAKE
@@ -87,9 +89,11 @@ class CpuMemory:
     def declare(self, tensor: torch.Tensor, role: Role, key: int) -> bool:
         return _native.declare(storage_address(tensor), role, key)
 
-    def adopt(self, tensors: Iterable[object], role: Role) -> None:
+    def adopt(
+        self, tensors: Iterable[object], role: Role, *, may_change_device: bool = True
+    ) -> None:
         sharers: dict[int, list[torch.Tensor]] = {}
-        for tensor in filter(is_movable, tensors):
+        for tensor in filter(is_movable, inner_tensors(tensors_in(tensors))):
             sharers.setdefault(storage_address(tensor), []).append(tensor)
         arrays = LiveArrays()
         for group in sharers.values():
@@ -172,9 +176,6 @@ class CpuMemory:
         summable = offset_bytes == 0 and gradient.dtype in DTYPE_CODES
         count = gradient.numel() if summable else 0
         _native.gradient_ready(address, key, DTYPE_CODES.get(gradient.dtype, 0), count)
-
-    def page_gradient_of(self, unpacked: torch.Tensor) -> None:
-        """Only tensors on a device ask for this."""
 
     def report(self) -> Report:
         return from_counts(Report, _native.report(RAM))

@@ -30,8 +30,8 @@ class _Conversion:
         return self._convert(tensor)
 
     def page(self, tensor: torch.Tensor | None) -> None:
-        if isinstance(tensor, nn.Parameter) and tensor.is_cuda and self._memory.is_movable(tensor):
-            self._memory.declare(tensor, Role.PARAMETER, id(tensor))
+        if isinstance(tensor, nn.Parameter) and tensor.is_cuda:
+            self._memory.adopt([tensor], Role.PARAMETER, may_change_device=False)
             grad = tensor.grad
             if grad is not None and grad.is_cuda and torch_private.view_base(grad) is None:
                 self._memory.declare(grad, Role.GRADIENT, id(tensor))

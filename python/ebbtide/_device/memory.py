@@ -16,14 +16,23 @@ from .._base.errors import Error
 from .._base.patches import replaced
 from .._base.ranks import is_dtensor
 from .._base.sizes import format_size, parse_size
-from .._base.tensors import Activity, Layout, Role, Vigil, is_dense, is_ordinary, is_plain
+from .._base.tensors import (
+    Activity,
+    Layout,
+    Role,
+    Vigil,
+    inner_tensors,
+    is_dense,
+    is_ordinary,
+    is_plain,
+)
 from .._base.torch_private import export_tracer
 from .._cpu.memory import CpuMemory
 from .._pager import paging
 from .._pager.memory import Stored
 from .._pager.policy import OPTIMIZER_MODES, Policy, Size, placement_by_hand
 from .._trace.report import OF_THE_STEPS, DeviceReport, Report, from_counts
-from . import arrival, caching, cuda, pretrained, second_order, sliced
+from . import arrival, caching, cuda, pretrained, sliced
 from .blocks import ACTIVATION, Block, Loan, Scheduler, block_of
 from .contents import Contents, absent
 from .gate import Hold, can_gate, gate, is_gated
@@ -69,7 +78,7 @@ class _Saved:
 class DeviceMemory:
     """A `Memory`. Tensors on the CPU are left to `CpuMemory`, which hears of no step."""
 
-    notices_writes = False
+    notices_writes = serves_strays = False
     has_backward_thread = True
     is_resting = False
     vigil = Vigil.AWAKE
@@ -220,25 +229,50 @@ class DeviceMemory:
         block.scheduler.acquire([block], 0, False)
         block.set_free()
 
-    def adopt(self, tensors: Iterable[object], role: Role) -> None:
+    def adopt(
+        self, tensors: Iterable[object], role: Role, *, may_change_device: bool = True
+    ) -> None:
         found = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
         with torch_private.no_torch_function():
-            moves = role is Role.PARAMETER and not any(map(self._is_here, found))
-            for tensor in found:
-                if moves and is_plain(tensor):
-                    self._move_here(tensor)
-                if self._is_here(tensor) and not (role is Role.OPTIMIZER and block_of(tensor)):
-                    key = 4 * next(_state_keys) if role is Role.OPTIMIZER else id(tensor)
-                    self._declare(tensor, role, key)
-            self._host.adopt(filter(is_plain, found), role)
+            moves = may_change_device and role is Role.PARAMETER
+            moves = moves and not any(map(self._is_here, inner_tensors(found)))
+        for tensor in found:
+            if moves:
+                self._move_here(tensor)
+            with torch_private.no_torch_function():
+                for part in filter(self._is_here, inner_tensors([tensor])):
+                    self._adopt_here(part, role, is_wrapped=part is not tensor)
+        with torch_private.no_torch_function():
+            self._host.adopt(filter(is_plain, inner_tensors(found)), role)
+
+    def _adopt_here(self, tensor: torch.Tensor, role: Role, *, is_wrapped: bool) -> None:
+        if is_wrapped:  # it is no Parameter, and so is paged on the terms of state
+            self._declare(tensor, Role.OPTIMIZER, id(tensor))
+        elif role is not Role.OPTIMIZER:
+            self._declare(tensor, role, id(tensor))
+        elif not block_of(tensor):
+            self._declare(tensor, role, 4 * next(_state_keys))
 
     def _move_here(self, tensor: torch.Tensor) -> None:
         """As `Module.to` does, but with room made for each tensor."""
+        with torch_private.no_torch_function():
+            parts = inner_tensors([tensor])
+            if not (parts and all(map(is_plain, parts))):
+                return
+            size_bytes = sum(part.nbytes for part in parts)
         self._host.vacate()
-        self._make_room(tensor.nbytes)
+        self._make_room(size_bytes)
         self._moved.add(id(tensor))
         gradient, tensor.grad = tensor.grad, None
-        tensor.data = tensor.detach().to(self._device)
+        if parts[0] is tensor:
+            with torch_private.no_torch_function():
+                tensor.data = tensor.detach().to(self._device)
+        else:  # a wrapper's `.data` does not include what it wraps
+            with torch.no_grad():
+                moved = tensor.to(self._device)
+            if isinstance(tensor, nn.Parameter):
+                moved = nn.Parameter(moved, tensor.requires_grad)
+            torch.utils.swap_tensors(tensor, moved)
         if gradient is not None:
             tensor.grad = gradient.to(self._device)
 
@@ -350,9 +384,6 @@ class DeviceMemory:
             block = self._declare(gradient, Role.GRADIENT, key) if self._is_here(gradient) else None
         # Until the next point, since DDP reads it straight after this.
         self.scheduler.end_later(self.scheduler.acquire([block] if block else [], key + 1, False))
-
-    def page_gradient_of(self, unpacked: torch.Tensor) -> None:
-        second_order.page_gradient_of(unpacked, self)
 
     # Afterwards
 

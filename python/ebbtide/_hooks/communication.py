@@ -7,6 +7,7 @@ while the tensor is being moved.
 import functools
 import threading
 import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +17,9 @@ import torch.distributed as dist
 
 from .. import _native
 from .._base import torch_private
+from .._base.compiled import untraced
 from .._base.tensors import tensors_in
 from .._pager.pager import Pager
-from .sweeps import intercept
 
 # Functional collectives end in these too. Each writes to its first argument.
 _COLLECTIVES = (
@@ -101,7 +102,7 @@ def hold_for_collectives(pager: Pager, undo: ExitStack) -> None:
         undo.callback(under_way.clear)
         found = (getattr(torch.ops.c10d, name, None) for name in _COLLECTIVES + _RECEIVES)
         operators = [packet.default for packet in found if packet is not None]
-        intercept(operators, functools.partial(_start, pager, under_way), undo)
+        _intercept(operators, functools.partial(_start, pager, under_way), undo)
 
 
 def _start(
@@ -137,3 +138,18 @@ def _start(
 def _is_asynchronous(operator: Any, args: tuple[Any, ...]) -> bool:
     names = (argument.name for argument in torch_private.schema(operator).arguments)
     return bool(dict(zip(names, args, strict=False)).get("async_op", True))
+
+
+def _intercept(operators: Sequence[Any], kernel: Callable[..., Any], undo: ExitStack) -> None:
+    """Until `undo`, each calls `kernel` with itself, its real kernel, and its arguments."""
+
+    def enter(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(operator.redispatch, keys.remove(torch_private.BACKEND_SELECT))
+        return kernel(operator, run, *args, **kwargs)
+
+    library = torch.library.Library(operators[0].namespace, "IMPL")
+    undo.callback(torch_private.destroy_library, library)
+    for operator in operators:
+        entry = untraced(functools.partial(enter, operator))
+        # The last stop before the real kernel, and one that these operators leave vacant.
+        library.impl(operator, entry, "BackendSelect", with_keyset=True)

@@ -34,7 +34,7 @@ class BackwardWatcher:
         self._ending: Callable[[], object] = lambda: None
         self._accumulating: dict[int, object] = {}
         self._ready_count = 0
-        self._kept: tuple[object, list[torch.Tensor]] = (None, [])
+        self._kept: tuple[object, list[object]] = (None, [])
         # By TensorImpl, which has the hooks. Nothing here may refer to a parameter, even weakly:
         # `swap_tensors` would refuse it.
         self._hooks: dict[int, tuple[weakref.ref[Any], RemovableHandle, RemovableHandle]] = {}
@@ -66,9 +66,10 @@ class BackwardWatcher:
         torch_private.after_backward(untraced(first_callback))
         self._on_begin()
 
-    def keep_for_this_node(self, tensors: list[torch.Tensor]) -> None:
+    def keep_for_this_node(self, holders: list[object]) -> None:
         if torch_private.in_backward():
-            self._kept = (torch_private.current_node(), tensors)
+            node = torch_private.current_node()
+            self._kept = (node, (self._kept[1] if self._kept[0] is node else []) + holders)
 
     def watch(self, parameter: Any) -> None:
         key = torch_private.implementation(parameter)

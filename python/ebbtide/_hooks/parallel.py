@@ -13,7 +13,7 @@ from .._base.errors import Error
 from .._base.tensors import Activity
 from .._pager.pager import Pager
 from .._pager.policy import Policy
-from .sweeps import PagedOperators
+from .paged_operators import PagedOperators
 
 if TYPE_CHECKING:
     from torch.distributed.pipelining import PipelineStage
@@ -32,6 +32,11 @@ def is_fully_sharded(module: nn.Module) -> bool:
 
 def is_stage(value: object) -> bool:
     return _is_instance(value, *torch_private.PIPELINE_STAGE)
+
+
+def manages_its_weights(module: nn.Module) -> bool:
+    is_flat = _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+    return is_flat or is_fully_sharded(module)
 
 
 def check_supported(model: nn.Module) -> None:

@@ -144,6 +144,11 @@ class SavedTensor:
     def handle(self) -> object:
         return self._stored and self._stored.handle
 
+    @property
+    def versioned(self) -> torch.Tensor:
+        """It has the tensor's version, and need not have its bytes."""
+        return self._alias
+
     def kept_leaf(self) -> torch.Tensor | None:
         return self._alias if self._is_itself else None
 
@@ -151,10 +156,13 @@ class SavedTensor:
         """Whether the program has let go of the tensor that was saved."""
         return self._original is not None and self._original.alive() is None
 
-    def unpack(self, fetch: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    def unpack(
+        self, fetch: Callable[[torch.Tensor], torch.Tensor], *, checked: bool = True
+    ) -> torch.Tensor:
         """`fetch` gives an alias, in memory, of data that has replaced what was stored."""
-        shape = self._alias.shape if self._stored is None else self._layout.shape
-        check_version(self._alias, self._version, shape)
+        if checked:
+            shape = self._alias.shape if self._stored is None else self._layout.shape
+            check_version(self._alias, self._version, shape)
         present = self._original.unstored_data() if self._original else None
         if self._stored is None:
             return self._alias if present is None else present

@@ -1,36 +1,60 @@
-"""Tells the scheduler when any optimizer steps, and so where one training step ends."""
+"""Tells the scheduler when any optimizer steps, and so where one training step ends.
+
+With several optimizers, a step is a whole round: it ends at the update of the one that comes last.
+"""
 
 import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 
-from .._base.compiled import Graphs
+from .._base import torch_private
 from .._base.errors import BudgetError, StorageError
 from .._base.ranks import local
-from .._base.tensors import Activity, Role
+from .._base.tensors import Activity, Role, tensors_in
 from .._pager.pager import Pager
+from .stock_steps import has_stock_step
 
 
 class StepWatcher:
-    def __init__(self, pager: Pager, graphs: Graphs) -> None:
-        self._pager, self._memory, self._graphs = pager, pager.memory, graphs
-        #: Until there is one, a step ends with its backward.
-        self.has_optimizer = False
+    def __init__(
+        self, pager: Pager, explaining: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._pager, self._memory, self._explaining = pager, pager.memory, explaining
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        #: Until there is one, a step ends with its backward.
+        self._has_optimizer = False
+        #: These three are of the step under way.
+        self.has_trained = False
+        self._stepped_in_backward = False
+        self._stepped: set[int] = set()
+        self._last: Callable[[], object] = lambda: None
 
-    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
+    @property
+    def ends_with_backward(self) -> bool:
+        return self._stepped_in_backward or not self._has_optimizer
+
+    def attach(self, optimizer: torch.optim.Optimizer) -> None:
+        self._last = lambda: None
+        self._adopt(optimizer)
+
+    def _adopt(self, optimizer: torch.optim.Optimizer) -> None:
         """Page the state that this optimizer has so far."""
-        self.has_optimizer = True
+        self._has_optimizer = True
         self.optimizers.add(optimizer)
         states = (state for state in optimizer.state.values() if isinstance(state, dict))
-        values = [local(value) for state in states for value in state.values()]
-        self._memory.adopt(values, Role.OPTIMIZER)
+        values = tensors_in(value for state in states for value in state.values())
+        self._memory.adopt(list(map(local, values)), Role.OPTIMIZER)
 
     def before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self.has_optimizer = True
+        self._has_optimizer = True
         self.optimizers.add(optimizer)
+        if torch_private.in_backward():
+            self._pager.backward.notice()
+            return
         self._memory.begin(Activity.IDLE, True)
-        if not _pages_itself(optimizer):
+        if not (_pages_itself(optimizer) or has_stock_step(optimizer)):
             self._memory.vacate()
 
     def after_step(
@@ -38,8 +62,16 @@ class StepWatcher:
     ) -> None:
         try:
             if not _pages_itself(optimizer):
-                self.adopt(optimizer)
-            self.end_step()
+                self._adopt(optimizer)
+            if torch_private.in_backward():
+                self._stepped_in_backward = True
+                self._memory.begin(Activity.BACKWARD)
+            elif self._comes_last(optimizer):
+                self._last = weakref.ref(optimizer)
+                self.end_step()
+            else:
+                self._stepped.add(id(optimizer))
+                self._memory.begin(Activity.IDLE)
         except StorageError as error:
             self._pager.raise_later(error)
         except BudgetError as error:
@@ -47,8 +79,16 @@ class StepWatcher:
                 raise
             self._pager.raise_later(error)  # a closure's new gradients would make a second step
 
+    def _comes_last(self, optimizer: torch.optim.Optimizer) -> bool:
+        """It did before, or it follows the one that did, or that one has missed its turn."""
+        last = self._last()
+        is_known = last is None or last is optimizer
+        return is_known or not self.has_trained or id(optimizer) in self._stepped
+
     def end_step(self) -> None:
-        with self._graphs.advising():
+        self.has_trained = self._stepped_in_backward = False
+        self._stepped.clear()
+        with self._explaining():
             self._memory.end_step()
 
 

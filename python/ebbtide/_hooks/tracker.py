@@ -19,18 +19,22 @@ from torch.optim import optimizer as optimizer_hooks
 from .._base import compiled, torch_private
 from .._base.compiled import Graphs, is_compiled, outside_graphs, untraced
 from .._base.layers import Rule, Swap, own_tensors, runs_unknown_code
-from .._base.tensors import Activity, Layout, Role, Vigil, is_weight, plain_type
+from .._base.tensors import Activity, Layout, Role, Vigil, inner_tensors, is_weight, plain_type
 from .._pager import paging
 from .._pager.memory import Memory, Stored
 from .._pager.pager import Pager
 from . import autocast, saving_hooks
 from .communication import hold_for_collectives
 from .gradients import BackwardWatcher
+from .keepers import Keepers
+from .models import Models
+from .paged_operators import PagedOperators
 from .parallel import is_fully_sharded
 from .recompute.planned import Drops, PlannedRecomputation
 from .saved import Originals, SavedTensor
+from .second_order import WaitingGradients
 from .steps import StepWatcher
-from .sweeps import PagedOperators, page_list_operators
+from .stock_steps import StockSteps
 
 _PLANNED_RULE = Rule()
 _OWN_TYPES = (torch.Tensor, nn.Parameter)
@@ -96,12 +100,14 @@ class Tracker(Pager):
         self.backward = BackwardWatcher(self, self._begin_backward, self._end_backward)
         self.rules: weakref.WeakKeyDictionary[nn.Module, Rule] = weakref.WeakKeyDictionary()
         self.graphs = Graphs(self._enter, self._leave)
-        self.steps = StepWatcher(self, self.graphs)
+        self.models = Models(memory, self.graphs)
+        self.steps = StepWatcher(self, self.models.explaining)
         self.recomputation = PlannedRecomputation(memory)
         self._thread = _ThreadState()
         #: A policy reruns modules, which takes saving hooks even at rest.
         self.recomputes_by_hand = False
         self._layers_run = 0
+        self._waiting = WaitingGradients(memory)
         self._recomputed: list[object] = []
         self._fully_sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._saving_hooks = untraced(self._pack), untraced(self._unpack)
@@ -120,7 +126,8 @@ class Tracker(Pager):
             optimizer_hooks.register_optimizer_step_post_hook(untraced(self.steps.after_step)),
         ):
             self.hooks.enter_context(handle)
-        page_list_operators(self, self.hooks)
+        StockSteps(self, self.hooks)
+        Keepers(self._keep, self._give_back, self.hooks)
         saving_hooks.let_transforms_pass(self.hooks)
         compiled.let_export_pass_hooks(self.hooks)
         self.hooks.enter_context(
@@ -155,9 +162,8 @@ class Tracker(Pager):
 
     def _register(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         memory = self.memory
-        if memory.is_movable(parameter) and memory.declare(
-            parameter, Role.PARAMETER, id(parameter)
-        ):
+        parts = filter(memory.is_movable, inner_tensors([] if parameter is None else [parameter]))
+        if sum(memory.declare(part, Role.PARAMETER, id(part)) for part in parts):
             memory.vacate()
 
     def _register_child(self, module: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -230,7 +236,7 @@ class Tracker(Pager):
         if self._is_gathered(call):
             return
         self.pending.finish_for(tensors)
-        movable = list(filter(self.memory.is_movable, tensors))
+        movable = list(filter(self.memory.is_movable, inner_tensors(tensors)))
         for tensor in movable:
             self.memory.declare(tensor, Role.PARAMETER, id(tensor))
             self.backward.watch(tensor)
@@ -247,7 +253,9 @@ class Tracker(Pager):
         else:
             trains = torch.is_grad_enabled() and not self.rehearsing
             activity = Activity.FORWARD if trains else Activity.EVALUATING
-            self.memory.begin(activity, module in self.rules)
+            if not (is_attached := module in self.rules):
+                self.models.meet(module)
+            self.memory.begin(activity, is_attached)
             if torch_private.anything_compiled():
                 self.graphs.hook(part for part in self.rules if part is not module)
         hooks_saving = saving_hooks.may_push()
@@ -261,6 +269,7 @@ class Tracker(Pager):
         return begun
 
     def _begin_training(self, begun: _Pass, model: nn.Module) -> None:
+        self.steps.has_trained = True
         begun.vigil = self.memory.check_in(id(model), begins_pass=True)
         begun.drops = self.recomputation.begin_pass(model)
         if self.memory.is_resting:
@@ -300,7 +309,7 @@ class Tracker(Pager):
             self.pending.finish_updates()
         finally:
             evaluated = ended.activity is Activity.EVALUATING
-            with self.graphs.advising():
+            with self.models.explaining():
                 self.memory.begin(Activity.IDLE if evaluated else Activity.AWAITING_BACKWARD)
 
     def _abandon_pass(self) -> None:
@@ -331,6 +340,29 @@ class Tracker(Pager):
             originals.let_go(of_all=True)
             saved.is_second_order = torch_private.in_backward()
         return saved
+
+    def _keep(self, tensor: torch.Tensor) -> SavedTensor | None:
+        """For what others than autograd keep, and only if it can be paged."""
+        if paging.pager is not self:
+            return None
+        current = self._thread.current
+        originals = current.originals if current else Originals(self.memory)
+        with torch_private.no_torch_function():
+            originals.let_go()
+            self.pending.finish_for((tensor,))
+            stored = self._store(tensor)
+            saved = None if stored is None else SavedTensor(tensor, stored, originals)
+        if not current:
+            originals.let_go(of_all=True)
+        return saved
+
+    def _give_back(self, saved: SavedTensor, *, checked: bool = False) -> torch.Tensor:
+        if paging.pager is self:
+            self.backward.notice()
+        with torch_private.no_torch_function():
+            tensor = saved.unpack(self._fetch, checked=checked)
+        self.pending.finish_for((tensor,))  # one that was saved as `.data` has no version to tell
+        return tensor
 
     def _drop_or_store(self, tensor: torch.Tensor, current: _Pass | None) -> Stored | None:
         if not (current and current.drops and current.calls):
@@ -365,22 +397,16 @@ class Tracker(Pager):
         return self.memory.store(tensor, offload=rule.swap is Swap.ALWAYS, layer=self._layers_run)
 
     def _unpack(self, saved: SavedTensor) -> torch.Tensor:
-        if paging.pager is self:
-            self.backward.notice()
-        with torch_private.no_torch_function():
-            tensor = saved.unpack(self._fetch)
-        self.pending.finish_for((tensor,))  # one that was saved as `.data` has no version to tell
+        tensor = self._give_back(saved, checked=True)
         saving_hooks.note_unpacked(saved, tensor)
-        if paging.pager is self and torch_private.in_backward() and tensor.is_cuda:
-            self._follow_second_order(saved, tensor)
+        if paging.pager is self and torch_private.in_backward():
+            if saving_hooks.may_push():  # with create_graph. The engine pops them after this node.
+                torch_private.push_saving_hooks(*self._saving_hooks)
+            if saved.is_second_order:
+                self._waiting.page_those_of_this_node()
+            if hasattr(type(tensor), "__tensor_flatten__") and not self.is_resting:
+                self.backward.keep_for_this_node([self.hold(inner_tensors([tensor]))])
         return tensor
-
-    def _follow_second_order(self, saved: SavedTensor, unpacked: torch.Tensor) -> None:
-        """On a device, memory cannot leave while autograd keeps a tensor that it has not packed."""
-        if saving_hooks.may_push():  # with create_graph. The engine pops them after this node.
-            torch_private.push_saving_hooks(*self._saving_hooks)
-        if saved.is_second_order:
-            self.memory.page_gradient_of(unpacked)
 
     def _fetch(self, tensor: torch.Tensor) -> torch.Tensor:
         stored = self._store(tensor) if paging.pager is self else None
@@ -389,13 +415,14 @@ class Tracker(Pager):
     # Backward
 
     def _begin_backward(self) -> None:
+        self.steps.has_trained, self._waiting = True, WaitingGradients(self.memory)
         self.memory.begin(Activity.EVALUATING if self.rehearsing else Activity.BACKWARD, True)
 
     def _end_backward(self) -> None:
         self._recomputed.clear()
         if enclosing := self._thread.current or _enclosing_pass():
             self.memory.begin(enclosing.activity)
-        elif self.steps.has_optimizer or self.rehearsing:
+        elif self.rehearsing or not self.steps.ends_with_backward:
             self.memory.begin(Activity.IDLE)
         else:
             self.steps.end_step()

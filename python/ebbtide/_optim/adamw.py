@@ -162,6 +162,10 @@ class AdamW(torch.optim.Optimizer):
         """Finish a pending update now, as before reading a clock. No result depends on it."""
         recovery.finish_updates()
 
+    def _wait_for_own(self) -> None:
+        """Another optimizer's update may go on waiting."""
+        recovery.finish_updates(if_any_of=(p for g in self.param_groups for p in g["params"]))
+
     @torch_private.disable_dynamo
     @torch.no_grad()
     def clip_grad_norm_(
@@ -176,7 +180,7 @@ class AdamW(torch.optim.Optimizer):
         if not float(max_norm) >= 0:
             raise ValueError(f"max_norm must be at least 0; it is {max_norm}")
         early.refuse_clipping(p for group in self.param_groups for p in group["params"])
-        self.wait()
+        self._wait_for_own()
         gradients = self._gradients()
         done = self._done
         if done.norm is not None and _are_same(done.clipped or done.stepped, gradients):
@@ -213,7 +217,7 @@ class AdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self.wait()
+        self._wait_for_own()
         early.before_step(self)
         work = self._with_gradients()
         gradients = [gradient for _, _, gradient in work]

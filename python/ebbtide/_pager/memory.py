@@ -39,6 +39,8 @@ class Memory(Protocol):
 
     #: Whether a write to a tensor that is held for reading is noticed, whoever makes it.
     notices_writes: bool
+    #: Whether code can use an evicted tensor a part at a time, with no hold.
+    serves_strays: bool
     #: Whether autograd runs backward on a thread of its own.
     has_backward_thread: bool
     #: The step under way needs no hooks: all weights are in place, and nothing else is paged.
@@ -75,8 +77,11 @@ class Memory(Protocol):
     def declare(self, tensor: torch.Tensor, role: Role, key: int) -> bool:
         """Let a live tensor leave. False if it cannot, because its memory is someone else's."""
 
-    def adopt(self, tensors: Iterable[object], role: Role) -> None:
-        """Declare tensors, moving them in from wherever they are, with their ties."""
+    def adopt(
+        self, tensors: Iterable[object], role: Role, *, may_change_device: bool = True
+    ) -> None:
+        """Declare tensors, or those that they wrap, moving them in from wherever they are, with
+        their ties."""
 
     def move_state(self, optimizer: torch.optim.Optimizer) -> None:
         """Have the optimizer's state follow the parameters that `adopt` has moved."""
@@ -112,9 +117,6 @@ class Memory(Protocol):
 
     def gradient_ready(self, gradient: torch.Tensor, key: int) -> None:
         """Backward has accumulated this movable gradient."""
-
-    def page_gradient_of(self, unpacked: torch.Tensor) -> None:
-        """The running node, of a graph that a backward pass made, has unpacked this tensor."""
 
     def report(self) -> Report: ...
 

@@ -22,7 +22,7 @@ class Backward(Protocol):
     def declare(self, gradient: torch.Tensor, key: int) -> bool:
         """Let the gradient of the parameter with this id leave, if nobody else relies on it."""
 
-    def keep_for_this_node(self, tensors: list[torch.Tensor]) -> None:
+    def keep_for_this_node(self, holders: list[object]) -> None:
         """Until a hook finds that backward has gone on."""
 
 

@@ -50,6 +50,10 @@ class Pending:
     def has_updates(self) -> bool:
         return bool(self._updates)
 
+    def updates_any(self, tensors: Iterable[torch.Tensor]) -> bool:
+        keys = (self._key(local(tensor)) for tensor in tensors) if self._updates else ()
+        return any(c in self._updates for key in keys for c in self._by_storage.get(key, ()))
+
     def may_wait(self, tensor: torch.Tensor) -> bool:
         if guarded := self._guard_of(tensor):
             return guarded.is_sole_holder

@@ -72,11 +72,11 @@ def change_tensors(commit: Callable[[], None], activity: Activity | None = None)
             raise
 
 
-def finish_updates() -> None:
+def finish_updates(*, if_any_of: Iterable[torch.Tensor] | None = None) -> None:
     """Finish every update that has begun. A signal handler may call this in the middle of one."""
     for change in list(_unfinished.changes):
         complete(change)
-    if paging.pager:
+    if paging.pager and (if_any_of is None or paging.pager.pending.updates_any(if_any_of)):
         paging.pager.finish_updates()
 
 

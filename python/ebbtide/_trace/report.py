@@ -65,6 +65,7 @@ class DeviceReport:
     recomputed_bytes: int = 0  #: of activations that were made again, in place of being kept
     resting_steps: int = 0  #: that moved nothing, and so ran without hooks
     overshoots: int  #: stretches between two hooks that went over the budget
+    overshoot_cause: str = ""  #: in words: what could not move in the worst of them
     planned: bool  #: the last step gave a plan
     to_host_bytes_per_second: float  #: measured; 0 until enough has moved
     to_device_bytes_per_second: float
@@ -118,7 +119,7 @@ class DeviceReport:
         if self.overshoots:
             yield (
                 f"The device's budget was overshot {self.overshoots} times, by what was allocated "
-                "or fetched between two hooks."
+                f"or fetched between two hooks. {self.overshoot_cause}"
             )
         if self.peak_pageable_bytes:
             yield (
@@ -161,6 +162,7 @@ class Report:
     missed_bytes: int  #: fetched at their use, which nothing had foreseen
     recomputed_bytes: int = 0  #: of activations that were made again, in place of being kept
     stray_overshoots: int  #: times that code with no hooks broke the budget on evicted tensors
+    overshoot_cause: str = ""  #: in words: what could not move, if the peak was over the budget
     planned: bool  #: the last step gave a plan; else the next one pages on demand
     activations: RoleReport
     parameters: RoleReport
@@ -233,10 +235,10 @@ class Report:
         if self.stray_overshoots:
             yield (
                 f"The budget was overshot {self.stray_overshoots} times by code that swept over "
-                "evicted tensors. ebbtide.AdamW and its clip_grad_norm_ do not."
+                f"evicted tensors. A larger margin would prevent that. {self.overshoot_cause}"
             )
         elif self.peak_bytes > self.budget_bytes:
-            yield "The budget was overshot by memory that cannot be moved."
+            yield f"The budget was overshot by memory that cannot be moved. {self.overshoot_cause}"
         if self.steps and not self.planned:
             yield (
                 "The last step could not be planned, so tensors move only on demand, which is "

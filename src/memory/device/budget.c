@@ -60,6 +60,23 @@ static void watch_rest(ebb_device *device, const ebb_device_usage *usage) {
     }
 }
 
+/* What the allocator holds outside blocks has no name. Its level between passes is the user's. */
+static void note_blame(ebb_device *device, size_t unmovable_bytes) {
+    const ebb_device_budget *budget = &device->budget;
+    ebb_blame *blame = &device->sched.blame;
+    size_t idle_bytes = ebb_min(budget->idle_unmovable_bytes, unmovable_bytes);
+    size_t before_bytes = ebb_min(budget->point_unmovable_bytes, unmovable_bytes);
+    int kind = device->sched.activity == EBB_UPDATING ? EBB_ROLE_OPTIMIZER : EBB_ROLE_ACTIVATION;
+    *blame = budget->stretch_blame;
+    blame->total_bytes = unmovable_bytes + budget->stretch_fixed_bytes;
+    blame->kind_bytes[EBB_MADE_BETWEEN_PASSES] = idle_bytes;
+    blame->kind_bytes[kind] += ebb_excess(before_bytes, idle_bytes);
+    ebb_blame_add(blame, (ebb_culprit){device->sched.activity == EBB_IDLE ? EBB_MADE_BETWEEN_PASSES
+                                                                          : kind,
+                                       budget->stretch_place,
+                                       unmovable_bytes - ebb_max(before_bytes, idle_bytes)});
+}
+
 void ebb_device_end_stretch(ebb_device *device) {
     ebb_device_budget *budget = &device->budget;
     ebb_device_usage usage;
@@ -80,13 +97,30 @@ void ebb_device_end_stretch(ebb_device *device) {
     if (point && device->sched.activity != EBB_EVALUATING) {
         point->unmovable_bytes = ebb_max(point->unmovable_bytes, unmovable_bytes);
     }
-    if (device->sched.activity != EBB_IDLE) {
+    size_t need_bytes = unmovable_bytes + budget->stretch_fixed_bytes;
+    if (ebb_max(need_bytes, capped_bytes) > budget->total_bytes &&
+        need_bytes >= budget->need_bytes) {
+        note_blame(device, unmovable_bytes);
+    }
+    if (device->sched.activity == EBB_IDLE) {
+        budget->idle_unmovable_bytes = budget->unmovable_bytes;
+    } else {
         budget->largest_growth_bytes =
             ebb_max(budget->largest_growth_bytes,
                     ebb_excess(unmovable_bytes, budget->point_unmovable_bytes));
-        budget->need_bytes =
-            ebb_max(budget->need_bytes, unmovable_bytes + budget->stretch_fixed_bytes);
+        budget->need_bytes = ebb_max(budget->need_bytes, need_bytes);
         budget->need_peak_bytes = ebb_max(budget->need_peak_bytes, budget->need_bytes);
+    }
+}
+
+/* By the stretch's end, the holds that it began with may be gone. */
+static void note_fixed(ebb_device *device) {
+    ebb_device_budget *budget = &device->budget;
+    budget->stretch_blame = (ebb_blame){0};
+    budget->stretch_place = device->sched.place;
+    EBB_EACH (ebb_piece, piece, device->sched.queues[EBB_QUEUE_FIXED], link) {
+        ebb_blame_add(&budget->stretch_blame,
+                      (ebb_culprit){(int)piece->block->role, piece->block->key, piece->size_bytes});
     }
 }
 
@@ -99,6 +133,9 @@ void ebb_device_begin_stretch(ebb_device *device) {
     }
     budget->stretch_resident_bytes = budget->resident_bytes;
     budget->stretch_fixed_bytes = device->sched.queue_bytes[EBB_QUEUE_FIXED];
+    if (!device->sched.rest.is_on) {
+        note_fixed(device);
+    }
     ebb_device_close_mark(device);
 }
 
@@ -175,7 +212,7 @@ static ebb_status check_device(const ebb_device *device) {
     }
     return ebb_fail(EBB_OVER_BUDGET,
                     "the device's budget of %zu MiB cannot be met: %zu MiB could not move at one "
-                    "moment. Use device_memory=\"%zuMiB\", or a smaller micro-batch",
+                    "moment. Use device_memory=\"%zuMiB\"",
                     ebb_in_mib(budget->total_bytes), ebb_in_mib(budget->need_bytes),
                     ebb_in_mib(ebb_device_workable_bytes(device, budget->need_bytes)));
 }

@@ -146,6 +146,9 @@ typedef struct ebb_device_budget {
     size_t headroom_bytes;  /* what that may grow by before the next point */
     size_t stretch_resident_bytes;
     size_t stretch_fixed_bytes;
+    ebb_blame stretch_blame; /* of those bytes */
+    uint64_t stretch_place;
+    size_t idle_unmovable_bytes; /* when the user's code last ran between steps */
     size_t point_unmovable_bytes;
     size_t largest_growth_bytes;
     size_t need_bytes; /* the most that could not move at once, since the last check */

@@ -42,6 +42,7 @@ static ebb_ram_block *allocate(ebb_ram *ram, size_t size_bytes) {
     }
     block->owned = true;
     block->loose = loose;
+    ebb_note_origin(ram, block);
     ram->budget.loose_bytes += loose ? block->base.size_bytes : 0;
     ebb_note_usage(ram);
     if (reach == EBB_REACH_ALL && ebb_sched_is_inside(&ram->sched)) {

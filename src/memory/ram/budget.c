@@ -56,7 +56,14 @@ void ebb_observe(ebb_ram *ram, size_t coming_bytes) {
     if (!measure(ram, &usage)) {
         return;
     }
-    budget->peak_bytes = ebb_max(budget->peak_bytes, counted_bytes(ram, &usage));
+    if (counted_bytes(ram, &usage) > budget->peak_bytes) {
+        budget->peak_bytes = counted_bytes(ram, &usage);
+        if (budget->need_bytes <= budget->total_bytes) { /* else an error is due, with its own */
+            ebb_note_blame(ram, budget->peak_bytes,
+                           ebb_excess(budget->peak_bytes, pages->held_bytes));
+            budget->blamed_bytes = 0;
+        }
+    }
     /* The user's code may be in the middle of its stray pages: leave them while they fit. */
     size_t occupied_bytes = ebb_excess(usage.resident_bytes, pages->idle_bytes);
     if (ebb_sched_is_inside(&ram->sched) || coming_bytes == 0 ||
@@ -91,6 +98,7 @@ void ebb_note_need(ebb_ram *ram, size_t spare_bytes) {
     size_t need_bytes = ebb_excess(budget->other_bytes, spare_bytes) + ebb_fixed_bytes(ram);
     budget->need_bytes = ebb_max(budget->need_bytes, need_bytes);
     budget->need_peak_bytes = ebb_max(budget->need_peak_bytes, need_bytes);
+    ebb_note_blame(ram, need_bytes, need_bytes - ebb_fixed_bytes(ram));
     budget->peak_bytes =
         ebb_max(budget->peak_bytes, budget->other_bytes + ram->store.pages.held_bytes);
 }
@@ -130,14 +138,14 @@ size_t ebb_workable_budget(const ebb_budget *budget, size_t need_bytes) {
 ebb_status ebb_ram_check_budget(ebb_sched *sched) {
     ebb_budget *budget = &ebb_ram_of(sched)->budget;
     size_t need_bytes = budget->need_bytes;
-    budget->need_bytes = 0;
+    budget->need_bytes = budget->blamed_bytes = 0;
     if (need_bytes <= budget->total_bytes) {
         return EBB_OK;
     }
     return ebb_fail(EBB_OVER_BUDGET,
                     "the budget of %zu MiB cannot be met: %zu MiB could not move at one moment "
                     "(%zu MiB of that is Python, libraries and small tensors). Use "
-                    "memory=\"%zuMiB\", or a smaller micro-batch",
+                    "memory=\"%zuMiB\"",
                     ebb_in_mib(budget->total_bytes), ebb_in_mib(need_bytes),
                     ebb_in_mib(budget->other_bytes),
                     ebb_in_mib(ebb_workable_budget(budget, need_bytes)));

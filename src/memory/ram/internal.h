@@ -20,6 +20,7 @@ typedef struct ebb_budget {
     size_t loose_bytes;
     size_t need_bytes; /* the most that could not move at once, since the last check */
     size_t need_peak_bytes;
+    size_t blamed_bytes; /* the total of the scheduler's blame, if it was taken since then */
     size_t peak_bytes;
     size_t most_runs;
     uint64_t stray_overshoots;
@@ -88,6 +89,11 @@ ebb_occupancy ebb_ram_occupancy(const ebb_sched *sched);
 ebb_status ebb_ram_check_budget(ebb_sched *sched);
 void ebb_ram_end_step(ebb_sched *sched);
 void ebb_ram_explain(ebb_sched *sched, ebb_status status);
+
+/* blame.c */
+
+void ebb_note_origin(const ebb_ram *ram, ebb_ram_block *block);
+void ebb_note_blame(ebb_ram *ram, size_t total_bytes, size_t other_bytes);
 
 /* strays.c: clearing up after access that no hook announced */
 

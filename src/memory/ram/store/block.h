@@ -8,6 +8,7 @@
 #include "os/process.h"
 #include "os/trap.h"
 #include "sched/piece.h"
+#include "sched/sched.h"
 #include "swap/space.h"
 
 /*   BLANK --> RESIDENT <--> WRITING        The transitions are in moves.c.
@@ -96,6 +97,7 @@ struct ebb_ram_block {
     bool owned;          /* whoever allocated it has not freed it */
     bool loose;          /* allocated between steps, and still of unknown role */
     ebb_extent *extent;  /* where writes go */
+    ebb_activity made_in;
 
     ebb_dtype dtype; /* these three describe a gradient */
     size_t element_count;

@@ -1,0 +1,68 @@
+"""The models that have been attached or have run. They give errors their names."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from torch import nn
+
+from .. import _native
+from .._base import threads, torch_private
+from .._base.compiled import Graphs
+from .._base.errors import BudgetError
+from .._base.tensors import RAM, Role
+from .._pager.memory import Memory
+from .._trace.report import Report
+from .blame import Blame
+from .parallel import manages_its_weights
+
+
+class Models:
+    def __init__(self, memory: Memory, graphs: Graphs) -> None:
+        self._memory, self._graphs = memory, graphs
+        self._known: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._lock = threading.RLock()
+
+    def add(self, model: nn.Module) -> None:
+        self._known.add(model)
+
+    def meet(self, model: nn.Module) -> None:
+        """Page the weights of a model that runs without having been attached. They may get new
+        memory, so this waits for a pass at which no other thread is computing."""
+        if model in self._known:
+            return
+        with self._lock, torch_private.no_torch_function():
+            if model in self._known or not threads.others_are_asleep():
+                return
+            if not any(map(manages_its_weights, model.modules())):
+                # `torch.func.functional_call` may have put any tensor in a weight's place.
+                weights = [p for p in model.parameters() if isinstance(p, nn.Parameter)]
+                buffers = [buffer for buffer in model.buffers() if not buffer.requires_grad]
+                self._memory.adopt([*weights, *buffers], Role.PARAMETER, may_change_device=False)
+            self._known.add(model)
+
+    def _blame(self, *, on_device: bool) -> str:
+        """What could not move when that memory was furthest over its budget."""
+        if on_device:
+            blame, report = self._memory.call(_native.blame), self._memory.call(_native.report)
+        else:
+            blame, report = _native.blame(RAM), _native.report(RAM)
+        return str(Blame(blame, report["budget_bytes"], self._known))
+
+    def with_causes(self, report: Report) -> Report:
+        if report.device and report.device.overshoots:
+            device = replace(report.device, overshoot_cause=self._blame(on_device=True))
+            report = replace(report, device=device)
+        if report.peak_bytes > report.budget_bytes:
+            report = replace(report, overshoot_cause=self._blame(on_device=False))
+        return report
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except BudgetError as error:
+            causes = self._blame(on_device="device_memory" in str(error)), self._graphs.advice()
+            raise BudgetError(" ".join(filter(None, (f"{error}.", *causes)))) from None
