@@ -68,7 +68,7 @@ static PyObject *report(PyObject *Py_UNUSED(module), PyObject *arguments) {
         PyBool_FromLong(got.took_the_norm));
 }
 
-/* The total, the bytes in no block, those of each kind, and the largest culprits. */
+/* The total, the bytes in no block, their growth, those of each kind, and the largest culprits. */
 static PyObject *blame(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_report got;
     EBB_PARSE_WITH_CALLER("")
@@ -84,7 +84,7 @@ static PyObject *blame(PyObject *Py_UNUSED(module), PyObject *arguments) {
         }
         Py_XDECREF(item);
     }
-    return Py_BuildValue("KK(KKKKK)N", (count)got.blame.total_bytes, (count)got.blame.other_bytes,
+    return Py_BuildValue("KKK(KKKKK)N", (count)got.blame.total_bytes, (count)got.blame.other_bytes, (count)got.blame.grown_bytes,
                          (count)kinds[0], (count)kinds[1], (count)kinds[2], (count)kinds[3],
                          (count)kinds[4], largest);
 }

@@ -20,6 +20,7 @@ typedef struct ebb_culprit {
 typedef struct ebb_blame {
     size_t total_bytes;
     size_t other_bytes; /* in no block */
+    size_t grown_bytes; /* the part of that which is new since the session opened */
     size_t kind_bytes[EBB_CULPRIT_KIND_COUNT];
     ebb_culprit largest[EBB_MOST_CULPRITS]; /* the largest first. The unused have no size. */
 } ebb_blame;

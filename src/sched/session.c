@@ -105,8 +105,10 @@ size_t ebb_bytes_in(const ebb_role_counts *roles, ebb_level level) {
 
 void ebb_sched_report(ebb_sched *sched, ebb_report *report) {
     ebb_sched_lock(sched);
+    ebb_blame blame = sched->blame; /* before the memory takes another look */
     *report = (ebb_report){0};
     sched->memory->report(sched, report);
+    report->blame = blame;
     report->steps = sched->steps;
     report->last_step = sched->last_step;
     for (size_t i = 0; i < sched->previous.samples.count; i++) {
@@ -119,7 +121,6 @@ void ebb_sched_report(ebb_sched *sched, ebb_report *report) {
     report->resting_steps = sched->rest.steps;
     report->planned = sched->progress.exists;
     report->state_mode = sched->policy.state_mode;
-    report->blame = sched->blame;
     memcpy(report->roles, sched->roles, sizeof report->roles);
     (void)ebb_sched_unlock(sched, EBB_OK);
 }

@@ -25,9 +25,10 @@ def held_bytes():
     return status_bytes("VmRSS")
 
 
-def tight_session(room_mib, **options):
+def tight_session(room_mib, *, margin_mib=MARGIN // MIB, **options):
     """Run the work once beforehand, so that the library code that it needs is paged in."""
-    return ebbtide.Session(held_bytes() + MARGIN + room_mib * MIB, margin=MARGIN, **options)
+    budget_bytes = held_bytes() + (margin_mib + room_mib) * MIB
+    return ebbtide.Session(budget_bytes, margin=margin_mib * MIB, **options)
 
 
 @contextlib.contextmanager

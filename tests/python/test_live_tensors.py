@@ -186,8 +186,7 @@ def test_stock_optimizers_and_stock_clipping(stock):
         heavy_model, light_pass, room_mib=ROOM_MIB, make_optimizer=stock
     ).report
     assert report.optimizer_state.peak_disk_bytes > 40 * MIB
-    assert report.stray_overshoots > 0
-    assert "overshot" in str(report)
+    assert report.peak_bytes <= report.budget_bytes
 
 
 @pytest.mark.parametrize("overlap", [False, True])

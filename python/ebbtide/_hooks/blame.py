@@ -45,7 +45,7 @@ class Blame:
     """`counts` are the scheduler's. Its keys are the ids of modules and of weights."""
 
     def __init__(self, counts: Any, budget_bytes: int, models: Iterable[nn.Module]) -> None:
-        total_bytes, self._other_bytes, kind_bytes, largest = counts
+        total_bytes, self._other_bytes, self._grown_bytes, kind_bytes, largest = counts
         self._budget_bytes, self._lack_bytes = budget_bytes, total_bytes - budget_bytes
         self._totals: dict[_Kind, int] = dict(zip(_Kind, kind_bytes, strict=True))
         self._names: dict[int, str] = {}
@@ -105,11 +105,14 @@ class Blame:
     def _advice(self) -> Iterator[str]:
         """Only what could make up most of the lack."""
         totals, least_bytes = self._totals, max(self._lack_bytes * 3 // 4, 1)
-        if self._other_bytes > self._budget_bytes:
+        is_hopeless = self._other_bytes > self._budget_bytes
+        if is_hopeless or self._grown_bytes >= least_bytes:
             yield (
-                f"{format_size(self._other_bytes)} is outside PyTorch's large tensors: libraries, "
-                "Python objects such as a dataset, and what was made before the session opened."
+                f"{format_size(self._other_bytes)} is outside PyTorch's large tensors, of which "
+                f"{format_size(self._grown_bytes)} came after the session opened: libraries, and "
+                "Python objects such as a dataset."
             )
+        if is_hopeless:
             return
         if totals[_Kind.ACTIVATION] >= least_bytes:
             yield (

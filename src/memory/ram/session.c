@@ -67,6 +67,7 @@ static ebb_status open_session(ebb_ram *ram, const ebb_ram_options *options) {
         set_default_margins(&ram->budget);
     }
     ebb_observe(ram, 0);
+    ram->budget.first_other_bytes = ram->budget.other_bytes;
     return EBB_OK;
 }
 

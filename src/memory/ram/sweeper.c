@@ -71,8 +71,10 @@ static bool can_be_shed(const ebb_chunk *chunk) {
 static void clear_behind(ebb_ram *ram) {
     EACH_WATCHED_CHUNK (chunk, ram) {
         if (is_left_behind(ram, chunk) && can_be_shed(chunk)) {
+            /* Filling new space reads nothing, so it would not be held up while this waits. */
+            bool waits = chunk->mapping == EBB_MAPPED_SHARED && chunk->copy != EBB_COPY_EMPTY;
             ebb_shed(ram, chunk);
-            ebb_store_drop_cached_copy(&ram->store, chunk);
+            ebb_defer(ram, ebb_store_drop_cached_copy(&ram->store, chunk, waits));
         }
     }
     int64_t fitting = free_bytes(ram) / (int64_t)ram->store.chunk_bytes;
@@ -175,6 +177,20 @@ static void review_watched(ebb_ram *ram) {
     }
 }
 
+/* Growth is taken for no stray pages only after a whole round in which no sweep went on. */
+static void search(ebb_ram *ram, const ebb_usage *usage, uint64_t now_ns) {
+    ebb_store *store = &ram->store;
+    if (ebb_store_search_trails(store, now_ns) && !ebb_store_suspects_strays(store, usage)) {
+        return;
+    }
+    if (now_ns < ram->sweeper.latest_ns + BUSY_FOR_NS) {
+        store->watchlist.searched_count = 0;
+    }
+    if (ebb_store_search_on(store, now_ns, SEARCHED_CHUNKS)) {
+        ebb_store_note_searched(store, usage);
+    }
+}
+
 /* Major faults show a sweep that has not been found. Some kernels count none, and only grow. */
 static void find_sweeps(ebb_ram *ram, uint64_t now_ns) {
     ebb_store *store = &ram->store;
@@ -192,10 +208,7 @@ static void find_sweeps(ebb_ram *ram, uint64_t now_ns) {
         if (!is_exact) {
             ebb_store_look(store, now_ns); /* only now, since a guess may always show growth */
         }
-        if (!ebb_store_search_trails(store, now_ns) &&
-            ebb_store_search_on(store, now_ns, SEARCHED_CHUNKS)) {
-            ebb_store_note_searched(store, &usage);
-        }
+        search(ram, &usage, now_ns);
     }
     review_watched(ram);
 }

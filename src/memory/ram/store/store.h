@@ -179,8 +179,8 @@ ebb_status ebb_store_shed(ebb_store *store, ebb_chunk *chunk);
 /* Writes out what the page cache holds of the swap space, and drops what is not mapped. */
 ebb_status ebb_store_drop_cache(ebb_store *store);
 
-/* Drops the clean pages of one chunk's copy, and starts to write out the others. */
-void ebb_store_drop_cached_copy(ebb_store *store, ebb_chunk *chunk);
+/* The same for one chunk's copy. Without `wait`, its dirty pages stay while they are written. */
+ebb_status ebb_store_drop_cached_copy(ebb_store *store, ebb_chunk *chunk, bool wait);
 
 /* search.c: finding stray pages, in a time that does not grow with the number of blocks */
 

@@ -45,10 +45,14 @@ ebb_status ebb_store_drop_cache(ebb_store *store) {
     return ebb_queue_drop_cache(store->queue);
 }
 
-void ebb_store_drop_cached_copy(ebb_store *store, ebb_chunk *chunk) {
+ebb_status ebb_store_drop_cached_copy(ebb_store *store, ebb_chunk *chunk, bool wait) {
     ebb_file_place place = ebb_queue_locate(store->queue, ebb_chunk_disk_offset(chunk));
+    int result =
+        wait ? ebb_os_file_write_out(place.descriptor, place.offset, chunk->base.size_bytes) : 0;
     ebb_os_file_drop_cache(place.descriptor, place.offset, chunk->base.size_bytes);
     chunk->request_era = 0;
+    return result < 0 ? ebb_fail_errno(EBB_IO, -result, "cannot write a tensor to the swap space")
+                      : EBB_OK;
 }
 
 ebb_presence ebb_store_stray_pages(const ebb_store *store, const ebb_chunk *chunk) {
