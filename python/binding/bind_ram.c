@@ -13,8 +13,12 @@ static PyObject *hook_call_count(PyObject *Py_UNUSED(module), PyObject *Py_UNUSE
     return PyLong_FromUnsignedLongLong(ebb_hook_call_count());
 }
 
-static PyObject *memory_limit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
-    return PyLong_FromSize_t(ebb_os_capacity("").total_bytes);
+static PyObject *memory_limit(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    size_t rank_count = 1;
+    if (!PyArg_ParseTuple(arguments, "|O&", ebb_py_size, &rank_count)) {
+        return NULL;
+    }
+    return PyLong_FromSize_t(ebb_capacity_per_rank(ebb_os_capacity(""), rank_count));
 }
 
 static PyObject *open_session(PyObject *Py_UNUSED(module), PyObject *arguments) {

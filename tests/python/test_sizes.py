@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+SLURM = "SLURM_STEP_TASKS_PER_NODE"
 
 
 @pytest.mark.parametrize(
@@ -67,19 +68,39 @@ def test_the_limit_is_no_more_than_the_machine_has():
     assert 0 < parse_size("100%", name="memory") <= MACHINE_BYTES
 
 
-@pytest.mark.parametrize(("ranks", "size_bytes"), [("", 8000), ("1", 8000), ("4", 2000)])
-def test_a_percentage_is_shared_among_the_ranks_of_a_machine(ranks, size_bytes, monkeypatch):
-    monkeypatch.setattr(_native, "memory_limit", lambda: 10_000)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
-    assert parse_size("80%", name="memory") == size_bytes
+@pytest.mark.parametrize(
+    ("variables", "rank_count"),
+    [
+        ({"LOCAL_WORLD_SIZE": ""}, 1),
+        ({"LOCAL_WORLD_SIZE": "4"}, 4),
+        ({"LOCAL_SIZE": "4"}, 4),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 4),
+        ({"MPI_LOCALNRANKS": "4"}, 4),
+        ({SLURM: "4(x2),2,8", "SLURM_NODEID": "1"}, 4),
+        ({SLURM: "4(x2),2,8", "SLURM_NODEID": "2"}, 2),
+        ({SLURM: "4(x2),8,2", "SLURM_NODEID": "4"}, 8),
+        ({SLURM: "4(x2),8,2"}, 8),
+        ({SLURM: "1(x2)", "SLURM_NODEID": "0", "LOCAL_WORLD_SIZE": "4"}, 4),
+        ({"SLURM_TASKS_PER_NODE": "4"}, 1),  # a batch script, which is one process
+    ],
+)
+def test_a_percentage_is_shared_among_the_ranks_of_a_machine(variables, rank_count, monkeypatch):
+    monkeypatch.setattr(_native, "memory_limit", lambda rank_count: 10_000 // rank_count)
+    monkeypatch.setattr(os, "environ", variables)
+    assert parse_size("80%", name="memory") == 8000 // rank_count
     assert parse_size("8kB", name="memory") == 8000
     assert parse_size("80%", name="device_memory", whole_bytes=500) == 400
 
 
-@pytest.mark.parametrize("ranks", ["0", "-2", "two"])
-def test_a_bad_count_of_ranks_is_named(ranks, monkeypatch):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
-    with pytest.raises(ValueError, match="LOCAL_WORLD_SIZE"):
+def test_ranks_together_get_no_more_than_the_machine_has():
+    assert 0 < _native.memory_limit(1000) <= MACHINE_BYTES // 1000
+
+
+@pytest.mark.parametrize("name", ["LOCAL_WORLD_SIZE", "LOCAL_SIZE", SLURM])
+@pytest.mark.parametrize("ranks", ["0", "-2", "two", "4(x", "4,"])
+def test_a_bad_count_of_ranks_is_named(name, ranks, monkeypatch):
+    monkeypatch.setattr(os, "environ", {name: ranks})
+    with pytest.raises(ValueError, match=f"memory='80%' cannot be shared among {name}="):
         parse_size("80%", name="memory")
 
 

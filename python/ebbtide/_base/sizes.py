@@ -1,11 +1,11 @@
 """Sizes and counts, to and from what people type and read."""
 
 import math
-import os
 import re
 from fractions import Fraction
 
 from .. import _native
+from .launchers import local_rank_count
 
 _MAX_BYTES = 2**63 - 1
 
@@ -28,7 +28,7 @@ def parse_size(
 
     GB is 10**9; GiB and a bare G are 2**30; case does not matter. A percentage is of
     `whole_bytes`. By default that is the machine's memory, or the container's limit if that is
-    lower, shared evenly among the ranks that torchrun has started on this machine.
+    lower, shared evenly among the ranks that a launcher has started on this machine.
     """
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         raise TypeError(
@@ -96,15 +96,8 @@ def _from_text(text: str, whole_bytes: int | None) -> Fraction:
         if number > 100:
             raise ValueError('is more than all memory: give at most "100%"')
         if whole_bytes is None:
-            whole_bytes = _native.memory_limit() // _local_rank_count()
+            whole_bytes = _native.memory_limit(local_rank_count())
         return number * whole_bytes / 100
     if unit not in _UNIT_BYTES:
         raise ValueError("has an unknown unit: use B, KiB, MiB, GiB, TiB, kB, MB, GB, TB or %")
     return number * _UNIT_BYTES[unit] if unit else _from_number(number)
-
-
-def _local_rank_count() -> int:
-    count = os.environ.get("LOCAL_WORLD_SIZE", "").strip() or "1"
-    if not re.fullmatch(r"0*[1-9][0-9]{0,8}", count):
-        raise ValueError(f"cannot be shared among LOCAL_WORLD_SIZE={count!r} ranks")
-    return int(count)

@@ -18,6 +18,8 @@ static const char *const files[][3] = {{"proc/self/cgroup", "4:memory:/a", "\n0:
                                         " /c rw - cgroup2 x rw\n1 2 0:3 / /c rw - cgroup x memory"},
                                        {"proc/meminfo", "MemAvailable:", "100 kB\n"},
                                        {"c/memory.max", "", "5000"},
+                                       {"c/memory.high", "", "4500"},
+                                       {"c/a/cgroup.procs", "1", "\n"},
                                        {"c/a/memory.limit_in_bytes", "", "4000"},
                                        {"c/memory.current", "", "3000"},
                                        {"c/memory.stat", "inactive_file ", "2000"}};
@@ -65,5 +67,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size_bytes) {
     write_file(file, &(fuzz_input){0});
     fuzz_require(capacity.total_bytes <= machine_bytes, "more than the machine has");
     fuzz_require(capacity.available_bytes <= capacity.total_bytes, "more available than there is");
+    fuzz_require(capacity.total_bytes <= capacity.shared_bytes, "a shared limit was not heeded");
     return capacity.total_bytes < machine_bytes ? 0 : -1;
 }

@@ -1,4 +1,7 @@
 /* Containers' memory limits, on made-up files. */
+#include <stdio.h>
+#include <unistd.h>
+
 #include "mock_root.h"
 #include "os/capacity.h"
 #include "testing.h"
@@ -8,7 +11,7 @@
 #define V1_LIMIT "/memory.limit_in_bytes"
 
 enum {
-    MOST_FILES = 5,
+    MOST_FILES = 6,
     MACHINE_AVAILABLE_BYTES = 100 * 1024
 };
 
@@ -84,10 +87,63 @@ static void idle_page_cache_is_available_and_a_siblings_memory_is_not(void **sta
     assert_int_equal(capacity_of(crowded).available_bytes, 1200);
 }
 
+static void the_limit_that_throttles_counts_as_the_one_that_kills(void **state) {
+    (void)state;
+    const machine throttled[] = {
+        {"0::/a\n", V2_AT("/"), {{"v2/a/memory.high", "2000"}, {"v2/a/memory.max", "max"}}},
+        {"0::/a\n", V2_AT("/"), {{"v2/a/memory.high", "max"}, {"v2/a/memory.max", "2000"}}},
+        {"0::/a\n", V2_AT("/"), {{"v2/a/memory.high", "3000"}, {"v2/a/memory.max", "2000"}}},
+        {"0::/a/b\n", V2_AT("/"), {{"v2/a/memory.high", "2000"}, {"v2/a/b/memory.max", "3000"}}}};
+    for (size_t i = 0; i < sizeof throttled / sizeof *throttled; i++) {
+        assert_int_equal(capacity_of(throttled[i]).total_bytes, 2000);
+        assert_int_equal(capacity_of(throttled[i]).available_bytes, 2000);
+    }
+}
+
+/* Of four ranks. This one is in /job/rank, and `limit_file` says 8000. */
+static size_t share_of(const char *limit_file, const char *processes, const char *other_file,
+                       const char *other_text) {
+    machine mock = {
+        "0::/job/rank\n",
+        V2_AT("/"),
+        {{limit_file, "8000"}, {"v2/job/rank/cgroup.procs", processes}, {other_file, other_text}}};
+    return ebb_capacity_per_rank(capacity_of(mock), 4);
+}
+
+static void ranks_divide_only_a_limit_that_they_may_share(void **state) {
+    (void)state;
+    const char *own = "v2/job/rank/memory.max";
+    const char *above = "v2/job/memory.max";
+    char alone[32];
+    char with_another[32];
+    char child_status[48];
+    (void)snprintf(alone, sizeof alone, "%d\n", getpid());
+    (void)snprintf(with_another, sizeof with_another, "%d\n9999999\n", getpid());
+    (void)snprintf(child_status, sizeof child_status, "Pid:\t9999999\nPPid:\t%d\n", getpid());
+
+    assert_int_equal(share_of(own, alone, NULL, NULL), 8000);
+    assert_int_equal(share_of(above, alone, NULL, NULL), 8000);
+    assert_int_equal(share_of(own, with_another, "proc/9999999/status", child_status), 8000);
+    assert_int_equal(share_of(own, alone, "v2/job/other/cgroup.procs", "9999999\n"), 8000);
+
+    assert_int_equal(share_of(own, "", NULL, NULL), 2000);
+    assert_int_equal(share_of(own, with_another, "proc/9999999/status", "PPid:\t0\n"), 2000);
+    assert_int_equal(share_of(own, alone, "v2/job/rank/inner/cgroup.procs", "9999999\n"), 2000);
+    assert_int_equal(share_of(above, alone, "v2/job/other/cgroup.procs", "9999999\n"), 2000);
+    assert_int_equal(share_of(above, alone, "v2/job/cgroup.procs", "9999999\n"), 2000);
+    assert_int_equal(share_of(above, with_another, NULL, NULL), 2000);
+
+    machine container = {
+        "0::/\n", V2_AT("/"), {{"v2/memory.max", "8000"}, {"v2/cgroup.procs", alone}}};
+    assert_int_equal(ebb_capacity_per_rank(capacity_of(container), 4), 8000);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(with_no_limit_the_machine_counts),
         cmocka_unit_test(the_lowest_limit_on_the_way_up_counts),
+        cmocka_unit_test(the_limit_that_throttles_counts_as_the_one_that_kills),
+        cmocka_unit_test(ranks_divide_only_a_limit_that_they_may_share),
         cmocka_unit_test(idle_page_cache_is_available_and_a_siblings_memory_is_not)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
