@@ -15,7 +15,7 @@ from . import _native
 from ._base.errors import Error
 from ._base.folders import PathName, swap_folders
 from ._base.ranks import is_dtensor, local
-from ._base.sizes import check_count, parse_size
+from ._base.sizes import check_count, parse_budget, parse_size
 from ._base.tensors import RAM, Activity, Role
 from ._cpu import allocator
 from ._cpu.memory import CpuMemory
@@ -73,7 +73,7 @@ class Session:
         if io_engine not in _ENGINES:
             raise ValueError(f"io_engine must be one of {list(_ENGINES)}; it is {io_engine!r}")
         folders = self._folders = swap_folders(path)
-        budget_bytes = parse_size(memory, name="memory")
+        budget_bytes = parse_budget(memory)
         margin_bytes = (
             PLANNED if margin is None else parse_size(margin, name="margin", allow_zero=True)
         )

@@ -22,6 +22,12 @@ def test_a_bad_size_is_named(memory):
         ebbtide.Session(memory)
 
 
+@pytest.mark.parametrize("memory", [8, "8", "2MiB", "50MB", 128 * MIB - 1, "1e-6%"])
+def test_a_budget_that_no_process_can_meet_is_refused_at_once(memory):
+    with pytest.raises(ValueError, match=r"memory=.* is only .*128 MiB.* no unit is bytes"):
+        ebbtide.Session(memory).close()
+
+
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
@@ -148,7 +154,7 @@ BUDGET_SCRIPT = """
 
 @pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_an_impossible_budget_names_one_that_works_and_is_near_the_least(run_script, overlap):
-    refusal = run_script(BUDGET_SCRIPT, "100MiB", overlap)
+    refusal = run_script(BUDGET_SCRIPT, "128MiB", overlap)
     named_mib = int(re.match(r'step 0: .*memory="(\d+)MiB"', refusal)[1])
     assert run_script(BUDGET_SCRIPT, f"{named_mib}MiB", overlap) == ""
     if not overlap:

@@ -8,6 +8,7 @@ from .. import _native
 from .launchers import local_rank_count
 
 _MAX_BYTES = 2**63 - 1
+_LEAST_BUDGET_BYTES = 128 << 20  # importing PyTorch takes more
 
 _UNIT_BYTES = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
@@ -42,6 +43,18 @@ def parse_size(
         shown = "..." if isinstance(value, int) and value.bit_length() > 256 else repr(value)
         raise ValueError(f"{name}={shown} {problem}") from None
     return int(size)
+
+
+def parse_budget(memory: int | float | str) -> int:
+    """The bytes of a session's `memory`. One that can never be met most likely lacks its unit."""
+    budget_bytes = parse_size(memory, name="memory")
+    if budget_bytes < _LEAST_BUDGET_BYTES:
+        raise ValueError(
+            f"memory={memory!r} is only {format_size(budget_bytes)}, and no process with PyTorch "
+            f"fits in less than {format_size(_LEAST_BUDGET_BYTES)}. The budget is for the whole "
+            'process, and a number with no unit is bytes: write a size such as "8GiB"'
+        )
+    return budget_bytes
 
 
 def check_count(name: str, value: object, *, least: int = 0, most: int | None = None) -> None:
