@@ -8,7 +8,8 @@
 #include "base/error.h"
 #include "base/numbers.h"
 
-/* Older C libraries lack these names. An older kernel refuses them, which each caller survives. */
+/* glibc 2.28, the oldest that PyTorch runs on, lacks all three names. An older kernel refuses them,
+ * which each caller survives. */
 #ifndef MREMAP_DONTUNMAP
 #define MREMAP_DONTUNMAP 4
 #endif
