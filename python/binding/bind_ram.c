@@ -4,9 +4,9 @@
 
 static PyObject *hook(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *library = NULL;
-    int for_scratch = 0;
-    EBB_PARSE("sp", &library, &for_scratch)
-    return EBB_NONE_AFTER(for_scratch ? ebb_hook_scratch(library) : ebb_hook_allocator(library));
+    ebb_hook_kind kind = EBB_HOOK_HEAP;
+    EBB_PARSE("si", &library, &kind)
+    return EBB_NONE_AFTER(ebb_hook(library, kind));
 }
 
 static PyObject *hook_call_count(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {

@@ -1,5 +1,6 @@
 #include "os/rebind.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <link.h>
 #include <stdbool.h>
@@ -20,6 +21,7 @@
 
 typedef struct loaded_library {
     const char *name;
+    const char *path;
     uintptr_t base;
     const Elf64_Dyn *dynamic;
     uintptr_t read_only_start; /* the pages that the loader sealed after filling them in */
@@ -37,6 +39,7 @@ static int find_library(struct dl_phdr_info *info, size_t info_bytes, void *resu
     if (strcmp(slash ? slash + 1 : info->dlpi_name, library->name) != 0) {
         return 0;
     }
+    library->path = info->dlpi_name;
     library->base = info->dlpi_addr;
     for (size_t i = 0; i < info->dlpi_phnum; i++) {
         uintptr_t start = info->dlpi_addr + info->dlpi_phdr[i].p_vaddr;
@@ -79,11 +82,17 @@ static ebb_status write_slot(const loaded_library *library, uintptr_t slot, ebb_
     return EBB_OK;
 }
 
-ebb_status ebb_os_rebind(const char *library, const char *symbol, ebb_function replacement) {
-    loaded_library loaded = {.name = library};
-    if (!dl_iterate_phdr(find_library, &loaded) || !loaded.dynamic) {
+static ebb_status find_loaded(const char *library, loaded_library *loaded) {
+    *loaded = (loaded_library){.name = library};
+    if (!dl_iterate_phdr(find_library, loaded) || !loaded->dynamic) {
         return ebb_fail(EBB_UNSUPPORTED, "%s is not loaded", library);
     }
+    return EBB_OK;
+}
+
+ebb_status ebb_os_rebind(const char *library, const char *symbol, ebb_function replacement) {
+    loaded_library loaded;
+    EBB_TRY(find_loaded(library, &loaded));
     const Elf64_Sym *symbols = dynamic_table(&loaded, DT_SYMTAB);
     const char *names = dynamic_table(&loaded, DT_STRTAB);
     const Elf64_Sxword tables[][2] = {{DT_RELA, DT_RELASZ}, {DT_JMPREL, DT_PLTRELSZ}};
@@ -100,4 +109,22 @@ ebb_status ebb_os_rebind(const char *library, const char *symbol, ebb_function r
         }
     }
     return rebound ? EBB_OK : ebb_fail(EBB_UNSUPPORTED, "%s does not import %s", library, symbol);
+}
+
+/* Not from the slot: until its first call that leads to the loader, which would write over it. As
+ * for the loader, the program and what is preloaded come before the library itself. */
+ebb_status ebb_os_find_import(const char *library, const char *symbol, ebb_function *found) {
+    loaded_library loaded;
+    EBB_TRY(find_loaded(library, &loaded));
+    void *address = dlsym(RTLD_DEFAULT, symbol);
+    void *handle = address ? NULL : dlopen(loaded.path, RTLD_LAZY | RTLD_NOLOAD);
+    if (handle) {
+        address = dlsym(handle, symbol);
+        (void)dlclose(handle);
+    }
+    if (!address) {
+        return ebb_fail(EBB_UNSUPPORTED, "%s does not have %s", library, symbol);
+    }
+    *found = (ebb_function)(uintptr_t)address;
+    return EBB_OK;
 }

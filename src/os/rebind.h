@@ -10,4 +10,7 @@ typedef void (*ebb_function)(void);
  * `replacement`. Fails if the library is not loaded or has no such slot. */
 ebb_status ebb_os_rebind(const char *library, const char *symbol, ebb_function replacement);
 
+/* The function that the loader binds that library's `symbol` to, whatever its slots hold now. */
+ebb_status ebb_os_find_import(const char *library, const char *symbol, ebb_function *found);
+
 #endif

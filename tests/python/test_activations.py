@@ -136,6 +136,24 @@ def test_copying_where_the_allocator_cannot_be_hooked(run_script):
     """)
 
 
+@pytest.mark.thorough
+def test_the_pool_serves_a_pytorch_that_does_not_call_posix_memalign(run_script):
+    run_script("""
+        import pytest, torch, training
+        from ebbtide import _native
+        from ebbtide._cpu import allocator
+        hook = _native.hook
+        _native.hook = lambda name, kind: kind is allocator._Hook.HEAP or hook(name, kind)
+        older = torch.ones(1 << 20)
+        assert allocator.hook_failure() is None
+        del older
+        report = training.assert_same_as_resident(room_mib=28).report
+        assert report.activations.read_bytes > report.activations.total_bytes / 3
+        with pytest.raises(RuntimeError, match="allocate"):
+            torch.empty(1 << 60)
+    """)
+
+
 def test_the_hook_works_on_this_pytorch():
     assert allocator.hook_failure() is None
     with ebbtide.Session("100%"):

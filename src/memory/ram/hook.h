@@ -7,13 +7,19 @@
 /* Made at the first call, with its fork handlers, and never destroyed. NULL if memory ran out. */
 ebb_ram *ebb_process_ram(void);
 
-/* Routes a loaded library's posix_memalign() and free() through it, for good: its
- * memory may be freed at any time. While it is closed, allocations are passed on. */
-ebb_status ebb_hook_allocator(const char *library);
+typedef enum ebb_hook_kind {
+    /* The pool serves the library's posix_memalign() and free(). */
+    EBB_HOOK_HEAP,
+    /* It serves c10::alloc_cpu() and c10::free_cpu(), whatever allocator is behind those. */
+    EBB_HOOK_C10,
+    /* It only hears of large malloc() and posix_memalign() calls. The memory stays the C heap's,
+     * since any other library may free it. */
+    EBB_HOOK_SCRATCH
+} ebb_hook_kind;
 
-/* Tells it of a loaded library's large malloc() and posix_memalign() calls, for good. The
- * memory stays the C heap's, since any other library may free it. */
-ebb_status ebb_hook_scratch(const char *library);
+/* Hooks a loaded library for good: its memory may be freed at any time. While RAM is closed,
+ * allocations are passed on. One thread at a time may call this. */
+ebb_status ebb_hook(const char *library, ebb_hook_kind kind);
 
 /* How many allocations have come through the hook, served or not: the proof that it works. */
 uint64_t ebb_hook_call_count(void);
