@@ -1,4 +1,4 @@
-/* What `ebbtide doctor` asks of the library. */
+/* What `ebbtide doctor` and the choice of a swap folder ask of the library. */
 #include "binding.h"
 
 #include "base/error.h"
@@ -6,6 +6,7 @@
 #include "io/queue_files.h"
 #include "io/sweep.h"
 #include "os/cpu.h"
+#include "os/filesystem.h"
 #include "os/thread.h"
 
 #define MOST_SWEPT_BYTES (512 * EBB_MIB)
@@ -69,9 +70,22 @@ static PyObject *examine_folder(PyObject *Py_UNUSED(module), PyObject *arguments
                          ebb_sweep_bytes_per_s(&found.read));
 }
 
+static PyObject *folder_medium(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *folder = NULL;
+    if (!PyArg_ParseTuple(arguments, "y", &folder)) {
+        return NULL;
+    }
+    PyThreadState *thread = PyEval_SaveThread(); /* a server may be slow to answer */
+    ebb_medium medium = ebb_os_folder_medium("", folder);
+    PyEval_RestoreThread(thread);
+    return PyLong_FromLong(medium);
+}
+
 static PyObject *kernel_facts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
     return Py_BuildValue("sN", ebb_isa_name(ebb_os_best_isa()), PyBool_FromLong(EBB_HAS_OPENMP));
 }
 
-PyMethodDef ebb_py_doctor_methods[] = {
-    EBB_METHOD(examine_folder), EBB_METHOD(kernel_facts), {NULL, NULL, 0, NULL}};
+PyMethodDef ebb_py_doctor_methods[] = {EBB_METHOD(examine_folder),
+                                       EBB_METHOD(folder_medium),
+                                       EBB_METHOD(kernel_facts),
+                                       {NULL, NULL, 0, NULL}};

@@ -13,7 +13,7 @@ from torch import nn
 
 from . import _native
 from ._base.errors import Error
-from ._base.folders import PathName, swap_folders
+from ._base.folders import PathName, swap_folders, warn_of_network_folders
 from ._base.ranks import is_dtensor, local
 from ._base.sizes import check_count, parse_budget, parse_size
 from ._base.tensors import RAM, Activity, Role
@@ -236,6 +236,7 @@ def _warn_of_set_up(folders: list[str]) -> None:
             f"Ebbtide cannot serve PyTorch's allocations ({failure}). It will copy tensors "
             "instead, which is slower and needs a larger budget."
         )
+    warn_of_network_folders(folders, stacklevel=3)
     if _native.report(RAM)["swap_in_memory"]:
         message = f"Swapping to {', '.join(folders)} saves nothing: a folder there is in memory."
         warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "base/numbers.h"
+#include "os/filesystem.h"
 
 static int64_t or_errno(int64_t result) {
     return result < 0 ? -errno : result;
@@ -72,13 +73,13 @@ int ebb_os_file_inspect(int descriptor, ebb_os_file_facts *facts) {
     if (fstat(descriptor, &file) != 0 || fstatfs(descriptor, &filesystem) != 0) {
         return -errno;
     }
-    uint32_t type = (uint32_t)filesystem.f_type;
+    ebb_filesystem kind = ebb_os_filesystem_of_type((uint32_t)filesystem.f_type);
     uint64_t free_bytes = (uint64_t)filesystem.f_bavail * (uint64_t)filesystem.f_frsize;
     *facts = (ebb_os_file_facts){
         .free_bytes = filesystem.f_blocks == 0 ? UINT64_MAX : free_bytes,
         .allocated_bytes = (uint64_t)file.st_blocks * 512,
         .device = file.st_dev,
-        .in_memory = type == TMPFS_MAGIC || type == RAMFS_MAGIC,
+        .in_memory = kind.medium == EBB_MEDIUM_MEMORY,
     };
     return 0;
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from ebbtide import _native
+from ebbtide._base.folders import _Medium
 from ebbtide._cli import doctor as command
 from ebbtide._cli import main
 from ebbtide._cpu import allocator
@@ -29,12 +30,13 @@ def doctor(capsys):
 def machine(tmp_path, monkeypatch):
     """Plays a machine with nothing wrong, but for what the test changes."""
 
-    def play(disk=SOUND_DISK, openmp=True, hook_failure=None, **files):
+    def play(disk=SOUND_DISK, openmp=True, hook_failure=None, medium=_Medium.DISK, **files):
         sound = {"_HUGE_PAGES": "always [madvise] never", "_MAX_MAP_COUNT": "65530\n"}
         for name, text in (sound | {"_OWN_MAPS": GOMP * 2} | files).items():
             (tmp_path / name).write_text(text)
             monkeypatch.setattr(command, name, tmp_path / name)
         monkeypatch.setattr(_native, "examine_folder", lambda _: disk)
+        monkeypatch.setattr(_native, "folder_medium", lambda _: medium)
         monkeypatch.setattr(_native, "kernel_facts", lambda: ("plain", openmp))
         monkeypatch.setattr(allocator, "hook_failure", lambda: hook_failure)
 
@@ -68,6 +70,7 @@ def test_a_sound_machine(machine, doctor):
     [
         ({"disk": SOUND_DISK._replace(in_memory=True)}, "/a is in memory"),
         ({"disk": SOUND_DISK._replace(direct=False)}, "/a refuses O_DIRECT"),
+        ({"medium": _Medium.NETWORK}, "/a is on a network filesystem"),
         ({"_HUGE_PAGES": "always madvise [never]"}, "huge pages are off"),
         ({"_MAX_MAP_COUNT": "4000\n"}, "vm.max_map_count is 4000"),
         ({"openmp": False}, "without OpenMP"),

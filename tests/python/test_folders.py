@@ -2,23 +2,25 @@ import os
 from pathlib import Path
 
 import pytest
-from ebbtide import StorageError
+from ebbtide import Session, StorageError, _native
 from ebbtide._base import folders
-from ebbtide._base.folders import swap_folders
+from ebbtide._base.folders import _Medium, swap_folders
 
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """A home and a shared folder, under tmp_path. One named "ram" seems to be in memory."""
+    """A home and a shared folder, under tmp_path. Some names seem to be other media."""
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setattr(folders, "_SHARED_FOLDERS", (str(tmp_path / "shared"),))
-    monkeypatch.setattr(folders, "_filesystem_type", seeming_type)
+    monkeypatch.setattr(_native, "folder_medium", seeming_medium)
     return tmp_path
 
 
-def seeming_type(path):
-    return folders._RAMFS_MAGIC if "ram" in path.resolve().parts else 0xEF53
+def seeming_medium(folder):
+    media = {"ram": _Medium.MEMORY, "nfs": _Medium.NETWORK, "fuse": _Medium.RELAYED}
+    parts = Path(os.fsdecode(folder)).resolve().parts
+    return next((media[part] for part in parts if part in media), _Medium.DISK)
 
 
 @pytest.mark.parametrize("cache", [None, "", "relative"])
@@ -45,8 +47,8 @@ def test_the_system_tells_which_folders_are_in_memory():
     types = {point: kind for _, point, kind, *_ in mounts}
     if types.get("/dev/shm") != "tmpfs":
         pytest.skip("/dev/shm is no tmpfs")
-    assert folders._is_in_memory(Path("/dev/shm/not/made/yet"))
-    assert not folders._is_in_memory(Path("/proc"))
+    assert folders._medium(Path("/dev/shm/not/made/yet")) is _Medium.MEMORY
+    assert folders._medium(Path("/proc")) is _Medium.DISK
 
 
 def test_a_link_into_memory_is_seen_through(machine):
@@ -56,8 +58,32 @@ def test_a_link_into_memory_is_seen_through(machine):
 
 
 def test_memory_serves_when_there_is_no_disk(machine, monkeypatch):
-    monkeypatch.setattr(folders, "_filesystem_type", lambda _: folders._TMPFS_MAGIC)
+    monkeypatch.setattr(_native, "folder_medium", lambda _: _Medium.MEMORY)
     assert swap_folders(None) == [str(machine / "home/.cache/ebbtide")]
+
+
+@pytest.mark.parametrize(
+    ("home", "shared", "chosen"),
+    [
+        ("nfs", "disk", "shared"),
+        ("fuse", "disk", "shared"),
+        ("nfs", "fuse", "shared"),
+        ("nfs", "ram", "home/.cache/ebbtide"),
+    ],
+)
+def test_the_network_serves_only_before_memory(machine, home, shared, chosen):
+    for name, medium in {"home": home, "shared": shared}.items():
+        (machine / medium).mkdir()
+        (machine / name).symlink_to(machine / medium)
+    assert swap_folders(None) == [str(machine / chosen)]
+
+
+def test_a_session_warns_of_each_folder_on_the_network(machine, disk_folder):
+    remote = Path(disk_folder, "nfs")
+    remote.mkdir()
+    with pytest.warns(RuntimeWarning, match=f"{remote} is on a network") as warned:
+        Session("100%", path=[disk_folder, remote]).close()
+    assert [each.filename for each in warned if "network" in str(each.message)] == [__file__]
 
 
 def test_an_unusable_default_is_passed_over(machine):

@@ -1,17 +1,27 @@
 """Which folders the swap files go in."""
 
-import ctypes
+import enum
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from .. import _native
 from .errors import StorageError
 
 PathName = str | os.PathLike[str]
 
 # Swap files are private and have no name, so a folder that everyone shares is safe.
 _SHARED_FOLDERS = ("/var/tmp", "/tmp")
-_TMPFS_MAGIC, _RAMFS_MAGIC = 0x01021994, 0x858458F6
+
+
+class _Medium(enum.IntEnum):
+    """`ebb_medium`: from the best place for swap space to the worst."""
+
+    DISK = 0
+    RELAYED = 1
+    NETWORK = 2
+    MEMORY = 3
 
 
 def swap_folders(path: PathName | Sequence[PathName] | None) -> list[str]:
@@ -29,6 +39,20 @@ def swap_folders(path: PathName | Sequence[PathName] | None) -> list[str]:
     return [_absolute(folder) for folder in path]
 
 
+def network_warning(folder: str) -> str | None:
+    if _medium(Path(folder)) is not _Medium.NETWORK:
+        return None
+    return (
+        f"{folder} is on a network filesystem, so every transfer crosses the network. "
+        "Name a folder on a local disk."
+    )
+
+
+def warn_of_network_folders(folders: list[str], *, stacklevel: int) -> None:
+    for message in filter(None, map(network_warning, folders)):
+        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel + 1)
+
+
 def _absolute(folder: object) -> str:
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"path must be a folder or a list of folders, not {type(folder).__name__}")
@@ -41,8 +65,8 @@ def _absolute(folder: object) -> str:
 
 def _default_folder() -> Path:
     candidates = [*_cache_folders(), *map(Path, _SHARED_FOLDERS)]
-    # One in memory saves nothing, and the session will say so, but it is better than none.
-    for folder in sorted(candidates, key=_is_in_memory):
+    # The session warns of one on the network or in memory, but that is better than none.
+    for folder in sorted(candidates, key=_medium):
         if _make_writable(folder):
             return folder
     tried = ", ".join(map(str, candidates))
@@ -65,13 +89,7 @@ def _make_writable(folder: Path) -> bool:
     return os.access(folder, os.W_OK | os.X_OK)
 
 
-def _is_in_memory(folder: Path) -> bool:
-    """Whether `folder`, which need not exist yet, is on tmpfs or ramfs."""
+def _medium(folder: Path) -> _Medium:
+    """`folder` is absolute, and need not exist yet."""
     nearest = next(filter(os.path.exists, (folder, *folder.parents)))
-    return _filesystem_type(nearest) in (_TMPFS_MAGIC, _RAMFS_MAGIC)
-
-
-def _filesystem_type(path: Path) -> int:
-    facts = (ctypes.c_ulong * 32)()  # more than a struct statfs, whose first field is the type
-    ctypes.CDLL(None).statfs(os.fsencode(path), facts)
-    return int(facts[0])
+    return _Medium(_native.folder_medium(os.fsencode(nearest)))

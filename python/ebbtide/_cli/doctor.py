@@ -14,7 +14,7 @@ import torch
 
 from .. import _native
 from .._base.errors import Error
-from .._base.folders import swap_folders
+from .._base.folders import network_warning, swap_folders
 from .._base.sizes import format_size
 from .._cpu import allocator
 from .._device import cuda
@@ -152,6 +152,8 @@ def _disk_warnings(folder: str, disk: _Disk) -> Iterator[Finding]:
             f"{folder} is in memory (tmpfs or ramfs), so swapping to it saves nothing. "
             "Name a folder on a disk."
         )
+    elif remote := network_warning(folder):
+        yield _warning(remote)
     elif not disk.direct:
         yield _warning(
             f"{folder} refuses O_DIRECT, so every transfer is copied through the page cache. "
