@@ -1,4 +1,5 @@
 /* Each moment at which a write that no hook announced could be lost, or taken for damage. */
+#include <errno.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -19,6 +20,8 @@ static ebb_ram_block *block;
 static ebb_chunk *chunk;
 static bool disk_is_full;
 static bool kernel_cannot_move;
+static atomic_bool server_is_down;
+static atomic_bool server_is_behind; /* it lacks what was written through a shared mapping */
 
 bool __real_ebb_os_memory_move(void *from, void *to, size_t size_bytes, bool keep_source);
 bool __wrap_ebb_os_memory_move(void *from, void *to, size_t size_bytes, bool keep_source) {
@@ -31,6 +34,19 @@ ebb_status __wrap_ebb_queue_reserve(ebb_queue *queue, uint64_t offset, uint64_t 
         return ebb_fail(EBB_DISK_FULL, "the disk is full");
     }
     return __real_ebb_queue_reserve(queue, offset, size_bytes);
+}
+
+int __real_ebb_os_file_write_out(int file, uint64_t offset, uint64_t size_bytes);
+int __wrap_ebb_os_file_write_out(int file, uint64_t offset, uint64_t size_bytes) {
+    server_is_behind = server_is_behind && server_is_down;
+    return server_is_down ? -EIO : __real_ebb_os_file_write_out(file, offset, size_bytes);
+}
+
+ebb_status __real_ebb_queue_gather(ebb_queue *, const ebb_request *, ebb_ticket *);
+ebb_status __wrap_ebb_queue_gather(ebb_queue *queue, const ebb_request *request,
+                                   ebb_ticket *ticket) {
+    return server_is_behind ? ebb_fail(EBB_INVALID, "a transfer would pass dirty pages")
+                            : __real_ebb_queue_gather(queue, request, ticket);
 }
 
 static bool is_legal(const ebb_chunk *it) {
@@ -80,7 +96,7 @@ static void make_movable(ebb_role role) {
 static int open_with_a_parameter(void **state) {
     (void)state;
     store = (ebb_store){0};
-    kernel_cannot_move = false;
+    kernel_cannot_move = server_is_down = server_is_behind = false;
     assert_ok(ebb_store_open(&store, scratch_disk(), CHUNK_BYTES));
     store.pages.limit_bytes = EBB_GIB;
     assert_ok(checked(ebb_store_create(&store, 2 * CHUNK_BYTES + 5000, EBB_BORN_RESIDENT, &block)));
@@ -337,6 +353,39 @@ static void what_is_born_on_disk_is_checked_once_it_is_sealed(void **state) {
     assert_fails(fetch(), EBB_CORRUPT, "checksum");
 }
 
+static void no_read_passes_dirty_pages_though_writing_them_failed_once(void **state) {
+    (void)state;
+    be_born_on_disk();
+    server_is_behind = server_is_down = true;
+    assert_fails(checked(ebb_store_start_fetch(&store, chunk)), EBB_IO, "cannot write out");
+    server_is_down = false;
+    assert_ok(fetch());
+    assert_true(has_pattern(chunk->address, CHUNK_BYTES, 1));
+}
+
+static void no_write_passes_the_dirty_pages_of_a_dead_block(void **state) {
+    (void)state;
+    be_born_on_disk();
+    server_is_behind = true;
+    ebb_store_destroy(&store, block);
+    assert_ok(checked(ebb_store_create(&store, 2 * CHUNK_BYTES, EBB_BORN_RESIDENT, &block)));
+    chunk = &block->chunks[1];
+    evict();
+}
+
+/* So a fetch needs nothing of the page cache, whatever the filesystem. */
+static void a_stray_write_never_reaches_the_file(void **state) {
+    (void)state;
+    evict();
+    fill_pattern(chunk->address, CHUNK_BYTES, 2);
+    assert_ok(checked(ebb_store_drop_cache(&store)));
+    void *copy = aligned_alloc(CHUNK_BYTES, CHUNK_BYTES);
+    ebb_file_place place = ebb_queue_locate(store.queue, ebb_chunk_disk_offset(chunk));
+    assert_int_equal(pread(place.descriptor, copy, CHUNK_BYTES, (off_t)place.offset), CHUNK_BYTES);
+    assert_true(has_pattern(copy, CHUNK_BYTES, 1));
+    free(copy);
+}
+
 /* Forks, and overwrites the chunk in the parent and then in the child. */
 static void assert_that_a_fork_is_a_snapshot(uint64_t seed) {
     int go[2];
@@ -455,6 +504,9 @@ int main(void) {
         STORE_TEST(other_threads_lose_no_write_and_see_no_zeros),
         STORE_TEST(damage_is_an_error_each_time_whatever_has_touched_it),
         STORE_TEST(what_is_born_on_disk_is_checked_once_it_is_sealed),
+        STORE_TEST(no_read_passes_dirty_pages_though_writing_them_failed_once),
+        STORE_TEST(no_write_passes_the_dirty_pages_of_a_dead_block),
+        STORE_TEST(a_stray_write_never_reaches_the_file),
         STORE_TEST(a_fork_is_a_snapshot_of_what_was_born_on_disk),
         STORE_TEST(a_stranded_chunk_takes_no_memory_until_a_fork),
         STORE_TEST(stranding_keeps_what_was_written),

@@ -39,6 +39,11 @@ static ebb_status timed(ebb_store *store, uint64_t start_ns, ebb_status status) 
 
 static ebb_status submit(ebb_store *store, ebb_chunk *chunk, ebb_direction direction,
                          void *buffer) {
+    /* On NFS a direct transfer passes dirty pages: a read misses them, and a write is undone. */
+    if (store->cache_dirty) {
+        EBB_TRY(ebb_store_drop_cache(store));
+        store->cache_dirty = false;
+    }
     ebb_request request = {direction, buffer, stored_bytes(chunk), ebb_chunk_disk_offset(chunk)};
     EBB_TRY(ebb_queue_gather(store->queue, &request, &chunk->ticket));
     if (chunk->block->base.movable) {
@@ -84,6 +89,7 @@ static ebb_status claim_extent(ebb_store *store, ebb_chunk *chunk) {
 void ebb_store_set_mapping(ebb_store *store, ebb_chunk *chunk, ebb_mapping mapping) {
     store->private_count -= chunk->mapping == EBB_MAPPED_PRIVATELY;
     store->private_count += mapping == EBB_MAPPED_PRIVATELY;
+    store->cache_dirty |= chunk->mapping == EBB_MAPPED_SHARED;
     chunk->mapping = mapping;
     chunk->stray_bytes = 0;
 }
@@ -263,7 +269,6 @@ ebb_status ebb_store_start_fetch(ebb_store *store, ebb_chunk *chunk) {
     uint64_t start_ns = ebb_os_now_ns();
     if (chunk->mapping == EBB_MAPPED_SHARED) {
         EBB_TRY(ebb_store_seal(store, chunk));
-        EBB_TRY(ebb_store_drop_cache(store));
     }
     EBB_TRY(ebb_pages_take(&store->pages, chunk->base.size_bytes, &chunk->landing));
     ebb_status status = submit(store, chunk, EBB_READ, chunk->landing);

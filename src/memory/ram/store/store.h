@@ -39,6 +39,7 @@ typedef struct ebb_store {
     uint64_t moving_ns; /* that, and checksums and remapping */
     ebb_swept swept;
     bool cache_suspect; /* stray pages lost their mapping, and may be left in the page cache */
+    bool cache_dirty;   /* the same for a shared mapping, which may have been written to */
 } ebb_store;
 
 #define EBB_EACH_STORED_BLOCK(block, store)                                                       \
@@ -122,8 +123,7 @@ ebb_status ebb_store_blank(ebb_store *store, ebb_chunk *chunk);
 /* WRITING to RESIDENT or FETCHING to ABSENT, whatever the transfer's outcome; else nothing. */
 void ebb_store_abort_transfer(ebb_store *store, ebb_chunk *chunk);
 
-/* Gives a chunk that is mapped shared its checksum, and maps it privately. Its pages have to leave
- * the page cache before the disk is read. */
+/* Gives a chunk that is mapped shared its checksum, and maps it privately. */
 ebb_status ebb_store_seal(ebb_store *store, ebb_chunk *chunk);
 
 /* What others learn about a chunk's copy. */
