@@ -82,7 +82,8 @@ EBB_API void ebb_queue_close(ebb_queue *queue);
 
 /* Sets disk space aside for a range, so that writing there cannot find the disk full; what the
  * range holds is kept, and the rest of it reads as zeros. A filesystem without fallocate is only
- * checked for room. This may wait for the transfers in flight, so reserve in large steps. */
+ * checked for room, and one that copies on write may still run out. This may wait for the transfers
+ * in flight, so reserve in large steps. */
 EBB_API ebb_status ebb_queue_reserve(ebb_queue *queue, uint64_t offset, uint64_t size_bytes);
 
 /* Starts `count` requests and returns at once, with a ticket for each. On failure none has

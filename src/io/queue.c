@@ -275,18 +275,35 @@ ebb_status ebb_queue_drop_cache(ebb_queue *queue) {
     return EBB_OK;
 }
 
+/* How many of the files are on the same filesystem as this one. */
+static size_t sharer_count(const ebb_stripes *stripes, const ebb_swap_file *file) {
+    size_t count = 1;
+    for (size_t i = 0; i < stripes->file_count; i++) {
+        count += &stripes->files[i] != file && stripes->files[i].device == file->device;
+    }
+    return count;
+}
+
 /* The files fill evenly, so the one with the least room decides. */
 uint64_t ebb_queue_free_bytes(const ebb_queue *queue) {
     const ebb_stripes *stripes = &queue->stripes;
     uint64_t least_bytes = INT64_MAX / stripes->file_count;
     for (size_t i = 0; i < stripes->file_count; i++) {
-        size_t sharers = 0;
-        for (size_t j = 0; j < stripes->file_count; j++) {
-            sharers += stripes->files[j].device == stripes->files[i].device;
-        }
-        least_bytes = ebb_min(least_bytes, ebb_swap_file_free_bytes(&stripes->files[i], sharers));
+        const ebb_swap_file *file = &stripes->files[i];
+        least_bytes =
+            ebb_min(least_bytes, ebb_swap_file_free_bytes(file, sharer_count(stripes, file)));
     }
     return least_bytes * stripes->file_count;
+}
+
+ebb_status ebb_queue_check_room(const ebb_queue *queue, uint64_t size_bytes) {
+    const ebb_stripes *stripes = &queue->stripes;
+    for (size_t i = 0; i < stripes->file_count; i++) {
+        const ebb_swap_file *file = &stripes->files[i];
+        uint64_t part_bytes = size_bytes / stripes->file_count * sharer_count(stripes, file);
+        EBB_TRY(ebb_swap_file_check_room(file, part_bytes));
+    }
+    return EBB_OK;
 }
 
 void ebb_queue_abandon(ebb_queue *queue) {

@@ -28,6 +28,10 @@ ebb_status ebb_queue_drop_cache(ebb_queue *queue);
 /* How many more bytes of the striped range could be reserved now. */
 uint64_t ebb_queue_free_bytes(const ebb_queue *queue);
 
+/* Fails with EBB_DISK_FULL if overwriting so much of the striped range might find a disk full,
+ * although it has been reserved. */
+ebb_status ebb_queue_check_room(const ebb_queue *queue, uint64_t size_bytes);
+
 /* In the child of a fork, which has none of the queue's threads: closes the child's descriptors
  * without disturbing the parent, and takes no lock. The queue must not be used again. */
 void ebb_queue_abandon(ebb_queue *queue);

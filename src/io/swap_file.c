@@ -9,6 +9,9 @@
 #include "base/numbers.h"
 #include "os/file.h"
 
+/* For what other programs write between two checks, and for the filesystem's own records. */
+#define SPARE_ROOM_BYTES (256 * EBB_MIB)
+
 typedef struct amount {
     char text[32];
 } amount;
@@ -65,15 +68,20 @@ static ebb_status prepare(ebb_swap_file *file, bool try_direct) {
     if (!file->folder) {
         return ebb_out_of_memory("a swap file");
     }
-    file->alignment_bytes = ebb_os_file_alignment_bytes(file->descriptor);
-    file->direct = try_direct && switch_to_direct(file);
-    ebb_os_file_facts facts = {0};
-    int result = file->direct ? 0 : ebb_os_file_set_direct(file->descriptor, false);
-    if (result == 0) {
-        result = ebb_os_file_inspect(file->descriptor, &facts);
+    ebb_os_file_facts facts;
+    int result = ebb_os_file_inspect(file->descriptor, &facts);
+    if (result < 0) {
+        return fail_to_create(file->folder, -result);
     }
     file->device = facts.device;
     file->in_memory = facts.in_memory;
+    file->copies_on_write = facts.copies_on_write;
+    if (file->copies_on_write) {
+        ebb_os_file_prefer_overwriting(file->descriptor);
+    }
+    file->alignment_bytes = ebb_os_file_alignment_bytes(file->descriptor);
+    file->direct = try_direct && switch_to_direct(file);
+    result = file->direct ? 0 : ebb_os_file_set_direct(file->descriptor, false);
     return result < 0 ? fail_to_create(file->folder, -result) : EBB_OK;
 }
 
@@ -154,6 +162,21 @@ uint64_t ebb_swap_file_free_bytes(const ebb_swap_file *file, size_t sharers) {
     }
     return ebb_min(facts.free_bytes / sharers,
                    ebb_excess(ebb_os_file_limit_bytes(), facts.allocated_bytes));
+}
+
+ebb_status ebb_swap_file_check_room(const ebb_swap_file *file, uint64_t size_bytes) {
+    ebb_os_file_facts facts;
+    uint64_t wanted_bytes = size_bytes + SPARE_ROOM_BYTES;
+    if (!file->copies_on_write || ebb_os_file_inspect(file->descriptor, &facts) < 0 ||
+        facts.free_bytes >= wanted_bytes) {
+        return EBB_OK;
+    }
+    amount wanted = in_words(wanted_bytes);
+    amount left = in_words(facts.free_bytes);
+    return ebb_fail(EBB_DISK_FULL,
+                    "the disk of the swap folder '%s' is full, or nearly: its filesystem copies on "
+                    "write, so %s must stay free, and only %s is",
+                    file->folder, wanted.text, left.text);
 }
 
 ebb_status ebb_swap_file_fail(const ebb_swap_file *file, int errnum, const char *verb,

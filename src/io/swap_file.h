@@ -17,6 +17,7 @@ typedef struct ebb_swap_file {
     size_t alignment_bytes;
     bool direct;
     bool in_memory;
+    bool copies_on_write;
     /* Nothing is reserved, written or being written past this, so setting the file's size to it
      * loses nothing. It grows only under `growth`. */
     _Atomic uint64_t end_offset;
@@ -38,6 +39,10 @@ ebb_status ebb_swap_file_drop_cache(const ebb_swap_file *file);
 /* How many more bytes could be reserved now, were there `sharers` such files on its filesystem.
  * More than any disk has if there is no telling. */
 uint64_t ebb_swap_file_free_bytes(const ebb_swap_file *file, size_t sharers);
+
+/* A filesystem that copies on write honors no reservation. Fails with EBB_DISK_FULL if this is one,
+ * and has no room to overwrite `size_bytes`, with some to spare. */
+ebb_status ebb_swap_file_check_room(const ebb_swap_file *file, uint64_t size_bytes);
 
 /* Raises the error for `errnum`, met on trying to `verb` so many bytes. */
 ebb_status ebb_swap_file_fail(const ebb_swap_file *file, int errnum, const char *verb,

@@ -3,9 +3,11 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/fs.h>
 #include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
@@ -80,8 +82,16 @@ int ebb_os_file_inspect(int descriptor, ebb_os_file_facts *facts) {
         .allocated_bytes = (uint64_t)file.st_blocks * 512,
         .device = file.st_dev,
         .in_memory = kind.medium == EBB_MEDIUM_MEMORY,
+        .copies_on_write = kind.copies_on_write,
     };
     return 0;
+}
+
+void ebb_os_file_prefer_overwriting(int descriptor) {
+    int flags = 0;
+    (void)ioctl(descriptor, FS_IOC_GETFLAGS, &flags);
+    flags = (flags | FS_NOCOW_FL) & ~FS_COMPR_FL; /* btrfs refuses the two together */
+    (void)ioctl(descriptor, FS_IOC_SETFLAGS, &flags);
 }
 
 /* 1 where the kernel does not tell. 0 on a filesystem that takes O_DIRECT and then uses the page

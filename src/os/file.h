@@ -12,6 +12,7 @@ typedef struct ebb_os_file_facts {
     uint64_t allocated_bytes;
     uint64_t device;
     bool in_memory;
+    bool copies_on_write;
 } ebb_os_file_facts;
 
 /* Both return the descriptor of a private file with no name. The second gives it one briefly. */
@@ -28,6 +29,9 @@ int ebb_os_file_duplicate(int descriptor);
 void ebb_os_file_close(int descriptor);
 
 int ebb_os_file_inspect(int descriptor, ebb_os_file_facts *facts);
+
+/* Asks a filesystem that copies on write to overwrite this file in place. It must be empty. */
+void ebb_os_file_prefer_overwriting(int descriptor);
 
 /* What O_DIRECT needs of addresses and offsets, and at least a page. */
 size_t ebb_os_file_alignment_bytes(int descriptor);

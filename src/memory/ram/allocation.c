@@ -1,5 +1,6 @@
 #include <string.h>
 
+#include "io/queue_files.h"
 #include "memory/ram/internal.h"
 #include "os/memory.h"
 #include "os/thread.h"
@@ -24,6 +25,12 @@ static bool has_room_for_loose(ebb_ram *ram, size_t size_bytes) {
     return ebb_sched_make_room(&ram->sched, size_bytes, allocator_reach(ram));
 }
 
+/* A write to its mapping that found the disk full would be a SIGBUS. */
+static ebb_status create_on_disk(ebb_store *store, size_t size_bytes, ebb_ram_block **block) {
+    EBB_TRY(ebb_queue_check_room(store->queue, store->shared_bytes + size_bytes));
+    return ebb_store_create(store, size_bytes, EBB_BORN_ON_DISK, block);
+}
+
 static ebb_ram_block *allocate(ebb_ram *ram, size_t size_bytes) {
     ebb_store *store = &ram->store;
     size_t padded_bytes = ebb_store_padded_bytes(store, size_bytes);
@@ -34,7 +41,7 @@ static ebb_ram_block *allocate(ebb_ram *ram, size_t size_bytes) {
     if (!loose) {
         (void)ebb_sched_make_room(&ram->sched, padded_bytes, reach);
     } else if (!has_room_for_loose(ram, padded_bytes)) {
-        ebb_defer(ram, ebb_store_create(store, size_bytes, EBB_BORN_ON_DISK, &block));
+        ebb_defer(ram, create_on_disk(store, size_bytes, &block));
         loose = !block;
     }
     if (!block && ebb_store_create(store, size_bytes, EBB_BORN_RESIDENT, &block) != EBB_OK) {

@@ -1,3 +1,4 @@
+#include "io/queue_files.h"
 #include "memory/ram/internal.h"
 #include "os/memory.h"
 
@@ -127,8 +128,7 @@ size_t ebb_workable_budget(const ebb_budget *budget, size_t need_bytes) {
     return ebb_in_mib(need_bytes + need_bytes / 25 + budget->margin_bytes) * EBB_MIB;
 }
 
-ebb_status ebb_ram_check_budget(ebb_sched *sched) {
-    ebb_budget *budget = &ebb_ram_of(sched)->budget;
+static ebb_status check_need(ebb_budget *budget) {
     size_t need_bytes = budget->need_bytes;
     budget->need_bytes = 0;
     if (need_bytes <= budget->total_bytes) {
@@ -141,6 +141,15 @@ ebb_status ebb_ram_check_budget(ebb_sched *sched) {
                     ebb_in_mib(budget->total_bytes), ebb_in_mib(need_bytes),
                     ebb_in_mib(budget->other_bytes),
                     ebb_in_mib(ebb_workable_budget(budget, need_bytes)));
+}
+
+/* Also for a step on a device, which RAM only watches. */
+ebb_status ebb_ram_check_budget(ebb_sched *sched) {
+    ebb_ram *ram = ebb_ram_of(sched);
+    const ebb_store *store = &ram->store;
+    EBB_TRY(check_need(&ram->budget));
+    bool uses_disk = store->space.reserved_bytes > 0;
+    return uses_disk ? ebb_queue_check_room(store->queue, store->shared_bytes) : EBB_OK;
 }
 
 /* What swap space would hold if everything left memory. In the first step most of that does not

@@ -45,8 +45,10 @@ int __wrap_ebb_os_file_write_out(int file, uint64_t offset, uint64_t size_bytes)
 ebb_status __real_ebb_queue_gather(ebb_queue *, const ebb_request *, ebb_ticket *);
 ebb_status __wrap_ebb_queue_gather(ebb_queue *queue, const ebb_request *request,
                                    ebb_ticket *ticket) {
-    return server_is_behind ? ebb_fail(EBB_INVALID, "a transfer would pass dirty pages")
-                            : __real_ebb_queue_gather(queue, request, ticket);
+    if (server_is_behind) {
+        return ebb_fail(EBB_INVALID, "a transfer would pass dirty pages");
+    }
+    return __real_ebb_queue_gather(queue, request, ticket);
 }
 
 static bool is_legal(const ebb_chunk *it) {

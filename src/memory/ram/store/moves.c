@@ -89,7 +89,11 @@ static ebb_status claim_extent(ebb_store *store, ebb_chunk *chunk) {
 void ebb_store_set_mapping(ebb_store *store, ebb_chunk *chunk, ebb_mapping mapping) {
     store->private_count -= chunk->mapping == EBB_MAPPED_PRIVATELY;
     store->private_count += mapping == EBB_MAPPED_PRIVATELY;
-    store->cache_dirty |= chunk->mapping == EBB_MAPPED_SHARED;
+    if (chunk->mapping == EBB_MAPPED_SHARED && !chunk->block->stranded) {
+        store->shared_bytes -= chunk->base.size_bytes;
+        store->cache_dirty = true;
+    }
+    store->shared_bytes += mapping == EBB_MAPPED_SHARED ? chunk->base.size_bytes : 0;
     chunk->mapping = mapping;
     chunk->stray_bytes = 0;
 }

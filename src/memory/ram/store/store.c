@@ -20,7 +20,7 @@ ebb_status ebb_store_open(ebb_store *store, ebb_queue_options disk, size_t chunk
     store->space.queue = store->queue;
     store->chunk_bytes = chunk_bytes;
     ebb_store_note_swept(store, &usage);
-    store->stall_ns = store->moving_ns = 0;
+    store->stall_ns = store->moving_ns = store->shared_bytes = 0;
     memset(store->roles, 0, sizeof store->roles);
     return EBB_OK;
 }

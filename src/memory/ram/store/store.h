@@ -28,6 +28,7 @@ typedef struct ebb_store {
     ebb_list blocks;
     ebb_list kept_files;
     size_t private_count; /* chunks that are mapped privately */
+    size_t shared_bytes;  /* of this session's chunks that are mapped shared */
 
     ebb_queue *queue; /* NULL while closed */
     ebb_space space;
