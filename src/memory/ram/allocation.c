@@ -3,6 +3,7 @@
 #include "io/queue_files.h"
 #include "memory/ram/internal.h"
 #include "os/memory.h"
+#include "os/source.h"
 #include "os/thread.h"
 
 #define VACATING_STAGE_BYTES (256 * EBB_MIB)
@@ -109,28 +110,34 @@ static ebb_status make_blank(ebb_ram *ram, size_t size_bytes, const ebb_identity
     return EBB_OK;
 }
 
+static ebb_status populate_within_budget(ebb_ram *ram, ebb_chunk *chunk) {
+    EBB_TRY(ebb_sched_heed_interrupt(&ram->sched));
+    ebb_observe(ram, 0);
+    (void)ebb_sched_make_room(&ram->sched, chunk->base.size_bytes, ebb_thread_reach(ram));
+    EBB_TRY(ebb_sched_raise(&ram->sched));
+    ebb_store_populate(&ram->store, chunk);
+    return EBB_OK;
+}
+
 /* A chunk at a time, so that neither the copy nor a file that backs the source need fit. */
-static ebb_status copy_in(ebb_ram *ram, ebb_ram_block *block, char *storage, const char *source,
+static ebb_status copy_in(ebb_ram *ram, ebb_ram_block *block, char *storage, const char *bytes,
                           size_t size_bytes) {
+    ebb_source source = ebb_os_source_open(&ram->store.process, bytes);
+    ebb_status status = EBB_OK;
     EBB_EACH_CHUNK (chunk, block) {
         size_t start = ebb_excess((uintptr_t)chunk->address, (uintptr_t)storage);
         size_t end =
             ebb_min(size_bytes, (size_t)(chunk->address + chunk->base.size_bytes - storage));
-        EBB_TRY(ebb_sched_heed_interrupt(&ram->sched));
-        ebb_observe(ram, 0);
-        (void)ebb_sched_make_room(&ram->sched, chunk->base.size_bytes, ebb_thread_reach(ram));
-        EBB_TRY(ebb_sched_raise(&ram->sched));
-        ebb_store_populate(&ram->store, chunk);
-        memcpy(storage + start, source + start, end - start);
-        ebb_sched_requeue(&ram->sched, &chunk->base);
-        if (ebb_os_process_is_file_page(&ram->store.process, source + start)) {
-            /* From a little way back: the kernel keeps a folio that the range only cuts. */
-            size_t back = ebb_excess(start, EBB_HUGE_PAGE_BYTES);
-            ebb_os_memory_page_out(source + back, end - back);
-            ebb_os_process_shed_file_pages(&ram->store.process, source + back, end - back);
+        status = populate_within_budget(ram, chunk);
+        if (status != EBB_OK) {
+            break;
         }
+        memcpy(storage + start, bytes + start, end - start);
+        ebb_sched_requeue(&ram->sched, &chunk->base);
+        ebb_os_source_shed(&source, end);
     }
-    return EBB_OK;
+    ebb_os_source_close(&source);
+    return status;
 }
 
 ebb_status ebb_ram_make(ebb_ram *ram, size_t size_bytes, const void *source,
