@@ -58,12 +58,12 @@ void ebb_os_process_close(ebb_process *process) {
     close_if_open(&process->pagemap);
 }
 
-ebb_status ebb_os_process_usage(const ebb_process *process, ebb_usage *usage) {
+static bool read_usage(const ebb_process *process, ebb_usage *usage) {
     char text[160];
     ssize_t length = pread(process->statm, text, sizeof text - 1, 0);
     struct rusage resources;
     if (length <= 0 || getrusage(RUSAGE_SELF, &resources) != 0) {
-        return ebb_fail_errno(EBB_UNSUPPORTED, errno, "cannot measure the process's memory");
+        return false;
     }
     text[length] = '\0';
     char *field = text;
@@ -71,7 +71,28 @@ ebb_status ebb_os_process_usage(const ebb_process *process, ebb_usage *usage) {
     usage->resident_bytes = strtoull(field, &field, 10) * ebb_os_memory_page_bytes();
     usage->file_bytes = strtoull(field, &field, 10) * ebb_os_memory_page_bytes();
     usage->major_faults = (uint64_t)resources.ru_majflt;
+    return true;
+}
+
+ebb_status ebb_os_process_usage(const ebb_process *process, ebb_usage *usage) {
+    if (!read_usage(process, usage)) {
+        return ebb_fail_errno(EBB_UNSUPPORTED, errno, "cannot measure the process's memory");
+    }
     return EBB_OK;
+}
+
+/* The count is read on both sides, so that what other threads take or free meanwhile is no lag. */
+size_t ebb_os_process_lag_bytes(const ebb_process *process) {
+    ebb_usage before;
+    ebb_usage after;
+    if (!read_usage(process, &before)) {
+        return 0;
+    }
+    size_t exact_bytes = ebb_os_text_number("/proc/self", "smaps_rollup", "Rss:", 0) * EBB_KIB;
+    if (!read_usage(process, &after)) {
+        return 0;
+    }
+    return ebb_excess(exact_bytes, ebb_max(before.resident_bytes, after.resident_bytes));
 }
 
 static bool is_own(uint64_t entry) {

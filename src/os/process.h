@@ -24,6 +24,10 @@ ebb_status ebb_os_process_open(ebb_process *process);
 void ebb_os_process_close(ebb_process *process);
 ebb_status ebb_os_process_usage(const ebb_process *process, ebb_usage *usage);
 
+/* By how much that resident size falls short now, or 0 where there is no telling. Each processor
+ * holds back part of the kernel's count. This walks all page tables, and so is slow. */
+size_t ebb_os_process_lag_bytes(const ebb_process *process);
+
 /* What of a range is mapped in. A page of a private mapping is the process's own once it has been
  * written to, even while it is swapped out. */
 typedef struct ebb_presence {

@@ -1,8 +1,14 @@
 #include "io/queue_files.h"
 #include "memory/ram/internal.h"
+#include "os/clock.h"
 #include "os/memory.h"
 
 #define TRIM_AFTER_BYTES (8 * EBB_MIB)
+
+enum {
+    EAGER_LAG_CHECKS = 8,
+    PAUSE_PER_LAG_CHECK = 200 /* after those, in multiples of the time that the last one took */
+};
 
 static bool measure(ebb_ram *ram, ebb_usage *usage) {
     ebb_status status = ebb_os_process_usage(&ram->store.process, usage);
@@ -71,6 +77,20 @@ void ebb_observe(ebb_ram *ram, size_t coming_bytes) {
     }
     pages->limit_bytes = pool_limit_bytes(ram);
     ebb_pages_trim(pages, pages->limit_bytes);
+}
+
+void ebb_allow_for_lag(ebb_ram *ram) {
+    ebb_budget *budget = &ram->budget;
+    uint64_t start_ns = ebb_os_now_ns();
+    if (budget->lag_check_count >= EAGER_LAG_CHECKS && start_ns < budget->lag_due_ns) {
+        return;
+    }
+    size_t further_bytes =
+        ebb_excess(ebb_os_process_lag_bytes(&ram->store.process), budget->lag_bytes);
+    budget->lag_bytes += further_bytes;
+    budget->margin_bytes += further_bytes;
+    budget->lag_check_count++;
+    budget->lag_due_ns = start_ns + PAUSE_PER_LAG_CHECK * (ebb_os_now_ns() - start_ns);
 }
 
 static size_t unmovable_bytes(const ebb_ram *ram) {
@@ -147,6 +167,7 @@ static ebb_status check_need(ebb_budget *budget) {
 ebb_status ebb_ram_check_budget(ebb_sched *sched) {
     ebb_ram *ram = ebb_ram_of(sched);
     const ebb_store *store = &ram->store;
+    ebb_allow_for_lag(ram);
     EBB_TRY(check_need(&ram->budget));
     bool uses_disk = store->space.reserved_bytes > 0;
     return uses_disk ? ebb_queue_check_room(store->queue, store->shared_bytes) : EBB_OK;

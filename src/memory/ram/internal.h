@@ -10,6 +10,9 @@
 typedef struct ebb_budget {
     size_t total_bytes;
     size_t margin_bytes;
+    size_t lag_bytes; /* of the margin: the most that the kernel's count was seen to fall short */
+    uint64_t lag_check_count;
+    uint64_t lag_due_ns;
     size_t first_step_bytes; /* kept free as well, until the libraries have shown what they take */
     size_t scratch_bytes; /* the most that a library took from the C heap at once, in this step */
     size_t prior_scratch_bytes;
@@ -73,6 +76,9 @@ void ebb_ram_settle(ebb_sched *sched);
 
 /* Measures, drops stray pages, and sets the pool's limit. */
 void ebb_observe(ebb_ram *ram, size_t coming_bytes);
+
+/* Widens the margin by what the measurements miss. Slow, so for the end of a step at most. */
+void ebb_allow_for_lag(ebb_ram *ram);
 
 /* Notes the peaks, after the pool has grown or more has been held. */
 void ebb_note_usage(ebb_ram *ram);

@@ -66,6 +66,7 @@ static ebb_status open_session(ebb_ram *ram, const ebb_ram_options *options) {
     if (options->margin_bytes == SIZE_MAX) {
         set_default_margins(&ram->budget);
     }
+    ebb_allow_for_lag(ram);
     ebb_observe(ram, 0);
     return EBB_OK;
 }

@@ -14,7 +14,7 @@ endfunction()
 
 device_test(device_training)
 device_test(device_blocks)
-device_test(device_sharing ebb_os_process_usage)
+device_test(device_sharing ebb_os_process_usage ebb_os_process_lag_bytes)
 device_test(device_faults ebb_queue_reserve calloc)
 device_test(device_waits ebb_stream_waits ebb_host_waits)
 target_compile_definitions(test_device_waits PRIVATE DEVICE_SOURCES="${PROJECT_SOURCE_DIR}/src/memory/device")

@@ -24,6 +24,11 @@ ebb_status __wrap_ebb_os_process_usage(const ebb_process *process, ebb_usage *us
     return EBB_OK;
 }
 
+size_t __wrap_ebb_os_process_lag_bytes(const ebb_process *process) {
+    (void)process;
+    return 0;
+}
+
 static void watch_process(rig *device) {
     (void)device;
     process_peak_bytes = ebb_max(process_peak_bytes, process_bytes());

@@ -27,6 +27,11 @@ ebb_status __wrap_ebb_os_process_usage(const ebb_process *process, ebb_usage *us
     return EBB_OK;
 }
 
+size_t __wrap_ebb_os_process_lag_bytes(const ebb_process *process) {
+    (void)process;
+    return 0;
+}
+
 static size_t weight_bytes(const job *self, size_t index) {
     return self->weight_counts[index] * sizeof(float);
 }

@@ -1,8 +1,8 @@
 /* A workload shaped like training, which drives RAM and its scheduler with no Python.
  *
  * Each function returns its first failure that `tries_again` did not excuse. A test that links this
- * wraps ebb_os_process_usage: the pool then counts as the whole process, so that a sanitizer's own
- * memory does not. */
+ * wraps ebb_os_process_usage and ebb_os_process_lag_bytes: the pool then counts as the whole
+ * process, so that a sanitizer's own memory does not. */
 #ifndef EBB_TEST_JOB_H
 #define EBB_TEST_JOB_H
 
