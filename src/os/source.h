@@ -1,6 +1,6 @@
 /* The source of a long copy. If it is a mapping of a file, each page that is read joins the
  * resident size. So such pages are shed behind the copy, and keep their contents. Nobody may be
- * writing there. */
+ * writing there, or changing what is mapped there. */
 #ifndef EBB_OS_SOURCE_H
 #define EBB_OS_SOURCE_H
 

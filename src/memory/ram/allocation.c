@@ -119,10 +119,24 @@ static ebb_status populate_within_budget(ebb_ram *ram, ebb_chunk *chunk) {
     return EBB_OK;
 }
 
+/* Without page tables a source's mapping is looked up once, but that of a block can change. */
+static bool may_shed(const ebb_store *store, const char *source) {
+    if (store->process.pagemap >= 0) {
+        return true;
+    }
+    EBB_EACH_STORED_BLOCK (block, store) {
+        if ((uintptr_t)source - (uintptr_t)block->address < block->base.size_bytes) {
+            return false;
+        }
+    }
+    return true;
+}
+
 /* A chunk at a time, so that neither the copy nor a file that backs the source need fit. */
 static ebb_status copy_in(ebb_ram *ram, ebb_ram_block *block, char *storage, const char *bytes,
                           size_t size_bytes) {
     ebb_source source = ebb_os_source_open(&ram->store.process, bytes);
+    bool sheds = may_shed(&ram->store, bytes);
     ebb_status status = EBB_OK;
     EBB_EACH_CHUNK (chunk, block) {
         size_t start = ebb_excess((uintptr_t)chunk->address, (uintptr_t)storage);
@@ -134,7 +148,9 @@ static ebb_status copy_in(ebb_ram *ram, ebb_ram_block *block, char *storage, con
         }
         memcpy(storage + start, bytes + start, end - start);
         ebb_sched_requeue(&ram->sched, &chunk->base);
-        ebb_os_source_shed(&source, end);
+        if (sheds) {
+            ebb_os_source_shed(&source, end);
+        }
     }
     ebb_os_source_close(&source);
     return status;

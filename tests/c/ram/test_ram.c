@@ -5,6 +5,7 @@
 
 #include "base/interrupt.h"
 #include "job.h"
+#include "os/source.h"
 #include "scratch.h"
 #include "testing.h"
 
@@ -37,6 +38,14 @@ ebb_status __wrap_ebb_os_trap_set(ebb_trap *trap, void *address, size_t size_byt
 uint64_t __wrap_ebb_queue_free_bytes(const ebb_queue *queue) {
     (void)queue;
     return ebb_excess(free_disk_bytes, current.ram->store.space.reserved_bytes);
+}
+
+static size_t shed_bytes;
+
+void __real_ebb_os_source_shed(ebb_source *source, size_t copied_bytes);
+void __wrap_ebb_os_source_shed(ebb_source *source, size_t copied_bytes) {
+    shed_bytes = copied_bytes;
+    __real_ebb_os_source_shed(source, copied_bytes);
 }
 
 static void open_job(size_t budget_bytes, uint64_t shape_seed) {
@@ -247,6 +256,25 @@ static void a_copy_sheds_the_pages_of_a_mapped_file_but_not_what_was_written_the
     assert_int_equal(munmap(shared, size_bytes) | munmap(source, size_bytes) | close(file), 0);
 }
 
+static size_t bytes_shed_by_a_copy(const void *source, size_t size_bytes) {
+    void *copy = NULL;
+    shed_bytes = 0;
+    assert_ok(ebb_ram_make(current.ram, size_bytes, source, NULL, &copy));
+    assert_true(ebb_ram_free(current.ram, copy));
+    return shed_bytes;
+}
+
+static void without_page_tables_a_copy_sheds_any_source_but_a_block(void **state) {
+    (void)state;
+    static char outside[EBB_MIB];
+    open_job(TIGHT_BYTES, 0);
+    close(current.ram->store.process.pagemap);
+    current.ram->store.process.pagemap = -1;
+    assert_int_equal(bytes_shed_by_a_copy(outside, EBB_MIB), EBB_MIB);
+    assert_int_equal(bytes_shed_by_a_copy(current.layers[0].state[0] + 1000, EBB_MIB), 0);
+    (void)close_and_digest();
+}
+
 static bool close_and_stop(void) {
     assert_ok(ebb_ram_close(current.ram));
     return true;
@@ -277,6 +305,7 @@ int main(void) {
         cmocka_unit_test(room_can_be_given_back_inside_the_model),
         cmocka_unit_test(a_chunk_that_never_stops_changing_stays_and_the_others_leave),
         cmocka_unit_test(a_copy_sheds_the_pages_of_a_mapped_file_but_not_what_was_written_there),
+        cmocka_unit_test(without_page_tables_a_copy_sheds_any_source_but_a_block),
         cmocka_unit_test(a_stopped_hold_fails_though_its_stopper_has_brought_all_back),
         cmocka_unit_test(too_little_disk_for_the_next_step_is_named_after_the_first),
         cmocka_unit_test(an_impossible_budget_names_one_that_works)};
