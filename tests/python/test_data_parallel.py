@@ -233,7 +233,7 @@ def test_an_error_on_one_rank_ends_the_job():
         from training import LanguageModel, tokens, train
 
         torch.distributed.init_process_group("gloo")
-        with ebbtide.Session("2GiB" if torch.distributed.get_rank() == 0 else "64MiB") as session:
+        with ebbtide.Session("2GiB" if torch.distributed.get_rank() == 0 else "128MiB") as session:
             model = torch.nn.parallel.DistributedDataParallel(LanguageModel(depth=2))
             optimizer = ebbtide.AdamW(model.parameters(), shard_state=True)
             session.attach(model, optimizer)
