@@ -98,7 +98,9 @@ static void make_movable(ebb_role role) {
 static int open_with_a_parameter(void **state) {
     (void)state;
     store = (ebb_store){0};
-    kernel_cannot_move = server_is_down = server_is_behind = false;
+    kernel_cannot_move = false;
+    server_is_down = false;
+    server_is_behind = false;
     assert_ok(ebb_store_open(&store, scratch_disk(), CHUNK_BYTES));
     store.pages.limit_bytes = EBB_GIB;
     assert_ok(checked(ebb_store_create(&store, 2 * CHUNK_BYTES + 5000, EBB_BORN_RESIDENT, &block)));
