@@ -18,7 +18,7 @@ static uintptr_t page_start(uintptr_t address) {
 
 ebb_source ebb_os_source_open(const ebb_process *process, const void *address) {
     uintptr_t start = (uintptr_t)address;
-    return (ebb_source){process, start, start, {.descriptor = -1}, page_start(start)};
+    return (ebb_source){process, start, start, {.descriptor = -1}, 0};
 }
 
 void ebb_os_source_close(ebb_source *source) {
@@ -77,20 +77,10 @@ static void drop_clean_run(const ebb_source *source, uintptr_t back, uintptr_t e
     }
 }
 
-/* Past the end of its file, the last page of a mapping is zeros. */
 static bool read_file_pages(const ebb_source_mapping *mapping, uintptr_t address, char *pages,
                             size_t size_bytes) {
     uint64_t offset = mapping->offset + (address - mapping->start);
-    for (size_t done_bytes = 0; done_bytes < size_bytes;) {
-        int64_t result = ebb_os_file_read(mapping->descriptor, pages + done_bytes,
-                                          size_bytes - done_bytes, offset + done_bytes);
-        if (result <= 0) {
-            memset(pages + done_bytes, 0, size_bytes - done_bytes);
-            return result == 0;
-        }
-        done_bytes += (size_t)result;
-    }
-    return true;
+    return ebb_os_file_read(mapping->descriptor, pages, size_bytes, offset) == (int64_t)size_bytes;
 }
 
 /* A private page may have been written to. One that equals its file loses nothing either way. */
@@ -139,8 +129,10 @@ void ebb_os_source_shed(ebb_source *source, size_t copied_bytes) {
     /* From a little way back: the kernel keeps a folio that the range only cuts. */
     uintptr_t back = ebb_max(source->start, ebb_excess(start, EBB_HUGE_PAGE_BYTES));
     if (source->process->pagemap < 0) {
-        shed_by_mappings(source, page_start(back), page_start(start),
-                         ebb_round_up(end, ebb_os_memory_page_bytes()));
+        /* Only whole pages of the source: others may be writing to the rest of one at its edge. */
+        uintptr_t first = ebb_round_up(source->start, ebb_os_memory_page_bytes());
+        shed_by_mappings(source, page_start(back), ebb_max(first, page_start(start)),
+                         page_start(end));
     } else if (ebb_os_process_is_file_page(source->process, (const void *)start) ||
                ebb_os_process_is_file_page(source->process, (const void *)(end - 1))) {
         ebb_os_memory_page_out((const void *)back, end - back);

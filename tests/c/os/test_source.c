@@ -17,6 +17,7 @@
 /* The source starts and the file ends inside a page. */
 #define SKEW_BYTES 100
 #define SOURCE_BYTES (MAPPED_BYTES - 2 * SKEW_BYTES)
+#define EDGE_BYTES (2 * ebb_os_memory_page_bytes())
 
 static ebb_process seeing;
 static ebb_process blind = {.statm = -1, .pagemap = -1};
@@ -75,15 +76,15 @@ static size_t left_by_a_copy(const ebb_process *process, char *mapped) {
 static void a_mapped_file_leaves_the_process(void **state) {
     (void)state;
     assert_int_equal(left_by_a_copy(&seeing, map_file(MAP_PRIVATE)), 0);
-    assert_int_equal(left_by_a_copy(&blind, map_file(MAP_PRIVATE)), 0);
-    assert_int_equal(left_by_a_copy(&blind, map_file(MAP_SHARED)), 0);
+    assert_in_range(left_by_a_copy(&blind, map_file(MAP_PRIVATE)), 0, EDGE_BYTES);
+    assert_in_range(left_by_a_copy(&blind, map_file(MAP_SHARED)), 0, EDGE_BYTES);
 }
 
 static void so_does_one_that_is_cut_into_several_mappings(void **state) {
     (void)state;
     char *mapped = map_file(MAP_PRIVATE);
     assert_int_equal(mprotect(mapped + 3 * EBB_MIB, EBB_MIB / 2, PROT_READ), 0);
-    assert_int_equal(left_by_a_copy(&blind, mapped), 0);
+    assert_in_range(left_by_a_copy(&blind, mapped), 0, EDGE_BYTES);
 }
 
 /* The kernel may map pages again around a fault, as far as a huge page reaches. */
