@@ -139,15 +139,16 @@ static void a_dead_device_is_an_error_and_no_hang(void **state) {
     bool died = true;
     for (uint64_t nth = 1; died; nth += 97) {
         rig *device = rig_create(TIGHT);
-        training run;
+        training run = {0};
         standin_break(NULL, nth, UNKNOWN_ERROR);
         if (rig_open(device, TIGHT)) {
             train_briefly(&run, device);
         }
         died = !rig_is_well(device);
         if (died && device->memory) {
-            /* The workload's own wait for its stream may be the first call to find it dead. */
-            if (!strstr(device->error.message, "cuStreamSynchronize")) {
+            /* The workload's own wait for its stream, after the last step, may be the first to find
+             * it dead, in any of the three calls that this takes. */
+            if (run.step < STEPS && !strstr(device->error.message, "cuStreamSynchronize")) {
                 assert_fails(ebb_device_make_room(device->memory, NULL, 0), EBB_IO, "cu");
             }
             assert_fails(ebb_device_close(device->memory, NULL), EBB_IO, "cu");
