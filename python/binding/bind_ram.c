@@ -4,17 +4,21 @@
 
 static PyObject *hook(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *library = NULL;
-    int for_scratch = 0;
-    EBB_PARSE("sp", &library, &for_scratch)
-    return EBB_NONE_AFTER(for_scratch ? ebb_hook_scratch(library) : ebb_hook_allocator(library));
+    ebb_hook_kind kind = EBB_HOOK_HEAP;
+    EBB_PARSE("si", &library, &kind)
+    return EBB_NONE_AFTER(ebb_hook(library, kind));
 }
 
 static PyObject *hook_call_count(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     return PyLong_FromUnsignedLongLong(ebb_hook_call_count());
 }
 
-static PyObject *memory_limit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
-    return PyLong_FromSize_t(ebb_os_capacity("").total_bytes);
+static PyObject *memory_limit(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    size_t rank_count = 1;
+    if (!PyArg_ParseTuple(arguments, "|O&", ebb_py_size, &rank_count)) {
+        return NULL;
+    }
+    return PyLong_FromSize_t(ebb_capacity_per_rank(ebb_os_capacity(""), rank_count));
 }
 
 static PyObject *open_session(PyObject *Py_UNUSED(module), PyObject *arguments) {

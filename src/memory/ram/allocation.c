@@ -1,7 +1,9 @@
 #include <string.h>
 
+#include "io/queue_files.h"
 #include "memory/ram/internal.h"
 #include "os/memory.h"
+#include "os/source.h"
 #include "os/thread.h"
 
 #define VACATING_STAGE_BYTES (256 * EBB_MIB)
@@ -24,6 +26,12 @@ static bool has_room_for_loose(ebb_ram *ram, size_t size_bytes) {
     return ebb_sched_make_room(&ram->sched, size_bytes, allocator_reach(ram));
 }
 
+/* A write to its mapping that found the disk full would be a SIGBUS. */
+static ebb_status create_on_disk(ebb_store *store, size_t size_bytes, ebb_ram_block **block) {
+    EBB_TRY(ebb_queue_check_room(store->queue, store->shared_bytes + size_bytes));
+    return ebb_store_create(store, size_bytes, EBB_BORN_ON_DISK, block);
+}
+
 static ebb_ram_block *allocate(ebb_ram *ram, size_t size_bytes) {
     ebb_store *store = &ram->store;
     size_t padded_bytes = ebb_store_padded_bytes(store, size_bytes);
@@ -34,7 +42,7 @@ static ebb_ram_block *allocate(ebb_ram *ram, size_t size_bytes) {
     if (!loose) {
         (void)ebb_sched_make_room(&ram->sched, padded_bytes, reach);
     } else if (!has_room_for_loose(ram, padded_bytes)) {
-        ebb_defer(ram, ebb_store_create(store, size_bytes, EBB_BORN_ON_DISK, &block));
+        ebb_defer(ram, create_on_disk(store, size_bytes, &block));
         loose = !block;
     }
     if (!block && ebb_store_create(store, size_bytes, EBB_BORN_RESIDENT, &block) != EBB_OK) {
@@ -103,28 +111,50 @@ static ebb_status make_blank(ebb_ram *ram, size_t size_bytes, const ebb_identity
     return EBB_OK;
 }
 
+static ebb_status populate_within_budget(ebb_ram *ram, ebb_chunk *chunk) {
+    EBB_TRY(ebb_sched_heed_interrupt(&ram->sched));
+    ebb_observe(ram, 0);
+    (void)ebb_sched_make_room(&ram->sched, chunk->base.size_bytes, ebb_thread_reach(ram));
+    EBB_TRY(ebb_sched_raise(&ram->sched));
+    ebb_store_populate(&ram->store, chunk);
+    return EBB_OK;
+}
+
+/* Without page tables a source's mapping is looked up once, but that of a block can change. */
+static bool may_shed(const ebb_store *store, const char *source) {
+    if (store->process.pagemap >= 0) {
+        return true;
+    }
+    EBB_EACH_STORED_BLOCK (block, store) {
+        if ((uintptr_t)source - (uintptr_t)block->address < block->base.size_bytes) {
+            return false;
+        }
+    }
+    return true;
+}
+
 /* A chunk at a time, so that neither the copy nor a file that backs the source need fit. */
-static ebb_status copy_in(ebb_ram *ram, ebb_ram_block *block, char *storage, const char *source,
+static ebb_status copy_in(ebb_ram *ram, ebb_ram_block *block, char *storage, const char *bytes,
                           size_t size_bytes) {
+    ebb_source source = ebb_os_source_open(&ram->store.process, bytes);
+    bool sheds = may_shed(&ram->store, bytes);
+    ebb_status status = EBB_OK;
     EBB_EACH_CHUNK (chunk, block) {
         size_t start = ebb_excess((uintptr_t)chunk->address, (uintptr_t)storage);
         size_t end =
             ebb_min(size_bytes, (size_t)(chunk->address + chunk->base.size_bytes - storage));
-        EBB_TRY(ebb_sched_heed_interrupt(&ram->sched));
-        ebb_observe(ram, 0);
-        (void)ebb_sched_make_room(&ram->sched, chunk->base.size_bytes, ebb_thread_reach(ram));
-        EBB_TRY(ebb_sched_raise(&ram->sched));
-        ebb_store_populate(&ram->store, chunk);
-        memcpy(storage + start, source + start, end - start);
+        status = populate_within_budget(ram, chunk);
+        if (status != EBB_OK) {
+            break;
+        }
+        memcpy(storage + start, bytes + start, end - start);
         ebb_sched_requeue(&ram->sched, &chunk->base);
-        if (ebb_os_process_is_file_page(&ram->store.process, source + start)) {
-            /* From a little way back: the kernel keeps a folio that the range only cuts. */
-            size_t back = ebb_excess(start, EBB_HUGE_PAGE_BYTES);
-            ebb_os_memory_page_out(source + back, end - back);
-            ebb_os_process_shed_file_pages(&ram->store.process, source + back, end - back);
+        if (sheds) {
+            ebb_os_source_shed(&source, end);
         }
     }
-    return EBB_OK;
+    ebb_os_source_close(&source);
+    return status;
 }
 
 ebb_status ebb_ram_make(ebb_ram *ram, size_t size_bytes, const void *source,

@@ -35,6 +35,7 @@ typedef struct ebb_store {
     ebb_list blocks;
     ebb_list kept_files;
     size_t mapped_count; /* chunks that show their copy */
+    size_t shared_bytes;  /* of this session's chunks that are mapped shared */
 
     ebb_queue *queue; /* NULL while closed */
     ebb_space space;
@@ -48,6 +49,7 @@ typedef struct ebb_store {
     bool throttles_shared; /* chunks that are mapped shared have no read-ahead either */
     uint64_t cache_era;    /* from 1, a new one each time that the page cache is dropped */
     bool cache_suspect; /* stray pages lost their mapping, and may be left in the page cache */
+    bool cache_dirty;   /* the same for a shared mapping, which may have been written to */
 } ebb_store;
 
 #define EBB_EACH_STORED_BLOCK(block, store)                                                       \
@@ -131,8 +133,7 @@ ebb_status ebb_store_blank(ebb_store *store, ebb_chunk *chunk);
 /* WRITING to RESIDENT or FETCHING to ABSENT, whatever the transfer's outcome; else nothing. */
 void ebb_store_abort_transfer(ebb_store *store, ebb_chunk *chunk);
 
-/* Gives a chunk that is mapped shared its checksum, and maps it privately. Its pages have to leave
- * the page cache before the disk is read. */
+/* Gives a chunk that is mapped shared its checksum, and maps it privately. */
 ebb_status ebb_store_seal(ebb_store *store, ebb_chunk *chunk);
 
 /* What others learn about a chunk's copy. */
