@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import nn
@@ -44,6 +44,7 @@ class Session:
 
     Args:
         memory: The most that the whole process may hold: bytes, or text such as "2GiB" or "80%".
+            The default is 80% of what is available.
         path: The folder for swap space, or several to stripe over. The default is in the user's
             cache folder.
         device_memory: The most that PyTorch may reserve on the current CUDA device: bytes, or
@@ -57,10 +58,12 @@ class Session:
 
     _latest: ClassVar["Session | None"] = None
     _in_with_block = False
+    #: It is that of `ebbtide run`.
+    _is_for_script = False
 
     def __init__(
         self,
-        memory: Size,
+        memory: Size | None = None,
         *,
         path: PathName | Sequence[PathName] | None = None,
         device_memory: Size | None = None,
@@ -72,6 +75,11 @@ class Session:
     ) -> None:
         if io_engine not in _ENGINES:
             raise ValueError(f"io_engine must be one of {list(_ENGINES)}; it is {io_engine!r}")
+        if Session._latest and Session._latest._is_for_script and paging.pager:
+            raise Error(
+                "this program opens a session of its own, and `ebbtide run` has opened one "
+                "already: start it with python instead, or take its Session out"
+            )
         folders = self._folders = swap_folders(path)
         budget_bytes = parse_budget(memory)
         margin_bytes = (
@@ -84,26 +92,45 @@ class Session:
             _count_or_default("io_depth", io_depth),
             _count_or_default("io_threads", io_threads),
         )
+        self._device_options: dict[str, Any] = {"margin_bytes": margin_bytes, "disk": disk}
         self._close_forgotten()
         if not paging.pager:
             _native.close_session()  # if Ctrl-C cut an opening or a closing short
-        if moe := sys.modules.get("ebbtide.moe"):
-            moe.empty_cache()
+        if empty_cache := getattr(sys.modules.get("ebbtide.moe"), "empty_cache", None):
+            empty_cache()
         _native.open_session(budget_bytes, margin_bytes, disk)
         try:
             _warn_of_set_up(folders)  # which raises, if warnings are errors
-            self._memory: Memory = (
+            self._hook(
                 CpuMemory()
                 if device_memory is None
-                else DeviceMemory(device_memory, margin_bytes=margin_bytes, disk=disk)
+                else DeviceMemory(device_memory, **self._device_options)
             )
-            self._tracker = paging.pager = Tracker(self._memory)
         except BaseException:
             _native.close_session()
             raise
-        self._recomputer = Recomputer(self._tracker.recomputation, self._tracker.hooks)
         self._final_report: Report | None = None
         Session._latest = self
+
+    def _hook(self, memory: Memory) -> None:
+        self._memory: Memory = memory
+        self._tracker: Tracker = Tracker(memory)
+        paging.pager = self._tracker
+        self._recomputer = Recomputer(self._tracker.recomputation, self._tracker.hooks)
+
+    def _may_add_device(self) -> bool:
+        is_open = paging.pager is self._tracker
+        return is_open and isinstance(self._memory, CpuMemory) and not self._tracker.is_in_pass()
+
+    def _add_device(self, device_memory: Size) -> None:
+        """From now on it is as if the session had opened with this. Nothing may be attached."""
+        earlier = self._tracker
+        recovery.finish_changes()
+        self._memory.begin(Activity.IDLE)
+        memory = DeviceMemory(device_memory, **self._device_options)
+        earlier.remove()
+        self._hook(memory)
+        self._tracker.steps.has_optimizer = earlier.steps.has_optimizer
 
     @staticmethod
     def _close_forgotten() -> None:

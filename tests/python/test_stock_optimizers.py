@@ -63,7 +63,10 @@ def assert_same_within_budget(make_optimizer, count, width, room_mib):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[pytest.mark.thorough] * (n not in ("SGD", "Adam"))) for n in OPTIMIZERS],
+    [
+        pytest.param(n, marks=[pytest.mark.thorough] * (n not in ("SGD", "Adam")))
+        for n in OPTIMIZERS
+    ],
 )
 def test_each_keeps_the_budget_from_its_first_step(name):
     assert_same_within_budget(OPTIMIZERS[name], 96, 256, room_mib=16)

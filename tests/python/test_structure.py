@@ -44,7 +44,7 @@ C_LAYERS = {
 #: Not private in PyTorch: most are of the standard library or of transformers.
 OTHERS_PRIVATE_NAMES = {
     *("_current_frames", "_getframe", "_fields", "_replace", "_slotnames"),
-    *("_queue", "_signal", "_thread", "_weight_conversions"),
+    *("_queue", "_signal", "_thread", "_weight_conversions", "_run_module_as_main"),
     "_extra_state",  # a key of a state_dict, which is a stored format
 }
 

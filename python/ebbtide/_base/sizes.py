@@ -8,6 +8,7 @@ from .. import _native
 from .launchers import local_rank_count
 
 _MAX_BYTES = 2**63 - 1
+_DEFAULT_PERCENT = 80
 _LEAST_BUDGET_BYTES = 128 << 20  # importing PyTorch takes more
 
 _UNIT_BYTES = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
@@ -45,8 +46,10 @@ def parse_size(
     return int(size)
 
 
-def parse_budget(memory: int | float | str) -> int:
+def parse_budget(memory: int | float | str | None) -> int:
     """The bytes of a session's `memory`. One that can never be met most likely lacks its unit."""
+    if memory is None:
+        return _native.available_memory(local_rank_count()) * _DEFAULT_PERCENT // 100
     budget_bytes = parse_size(memory, name="memory")
     if budget_bytes < _LEAST_BUDGET_BYTES:
         raise ValueError(

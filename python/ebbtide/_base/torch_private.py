@@ -109,6 +109,7 @@ def takes_list_operators(parameters: list[Tensor]) -> bool:
 
 #: The only method of its own, with access to a whole group, that a stock optimizer's step calls.
 GATHER_GROUP = "_init_group"
+STATE_CONVERSION = (torch.optim.Optimizer, "_process_value_according_to_param_policy")
 
 
 # Autograd

@@ -50,6 +50,19 @@ def paging_converted_modules(memory: Memory) -> AbstractContextManager[object]:
     return replaced(*MODULE_CONVERSION, apply)
 
 
+def paging_loaded_state(memory: Memory) -> AbstractContextManager[object]:
+    """A stock optimizer's `load_state_dict` takes each tensor to its parameter's device."""
+
+    def convert(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        memory.vacate()
+        value = stock(*args, **kwargs)
+        if value.is_cuda:
+            memory.adopt([value], Role.OPTIMIZER)
+        return value
+
+    return replaced(*torch_private.STATE_CONVERSION, convert)
+
+
 def move_state(optimizer: torch.optim.Optimizer, moved: Container[int], move: Convert) -> None:
     """To where `load_state_dict` would have put it, had the parameters been moved before."""
 

@@ -117,6 +117,7 @@ class DeviceMemory:
         self.set_policy(Policy())
         self._undo = ExitStack()
         self._undo.enter_context(arrival.paging_converted_modules(self))
+        self._undo.enter_context(arrival.paging_loaded_state(self))
         self._undo.enter_context(replaced(*export_tracer(), _export_holding_weights))
         self._undo.enter_context(caching.expandable_segments())
         cuda.usage(self._device)  # an earlier peak is not this session's

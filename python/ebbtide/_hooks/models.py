@@ -2,10 +2,11 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 from .. import _native
@@ -16,12 +17,14 @@ from .._base.tensors import RAM, Role
 from .._pager.memory import Memory
 from .._trace.report import Report
 from .blame import Blame
-from .parallel import manages_its_weights
+from .parallel import check_supported, is_fully_sharded
 
 
 class Models:
-    def __init__(self, memory: Memory, graphs: Graphs) -> None:
-        self._memory, self._graphs = memory, graphs
+    def __init__(
+        self, memory: Memory, graphs: Graphs, watch_gradient: Callable[[torch.Tensor], None]
+    ) -> None:
+        self._memory, self._graphs, self._watch_gradient = memory, graphs, watch_gradient
         self._known: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._lock = threading.RLock()
 
@@ -36,11 +39,17 @@ class Models:
         with self._lock, torch_private.no_torch_function():
             if model in self._known or not threads.others_are_asleep():
                 return
-            if not any(map(manages_its_weights, model.modules())):
+            check_supported(model)
+            self._graphs.hook(part for part in model.modules() if part is not model)
+            if any(map(is_fully_sharded, model.modules())):
+                self._memory.check_model(model)
+            else:
                 # `torch.func.functional_call` may have put any tensor in a weight's place.
                 weights = [p for p in model.parameters() if isinstance(p, nn.Parameter)]
                 buffers = [buffer for buffer in model.buffers() if not buffer.requires_grad]
                 self._memory.adopt([*weights, *buffers], Role.PARAMETER, may_change_device=False)
+                for weight in filter(self._memory.is_movable, weights):
+                    self._watch_gradient(weight)
             self._known.add(model)
 
     def _blame(self, *, on_device: bool) -> str:

@@ -34,11 +34,6 @@ def is_stage(value: object) -> bool:
     return _is_instance(value, *torch_private.PIPELINE_STAGE)
 
 
-def manages_its_weights(module: nn.Module) -> bool:
-    is_flat = _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
-    return is_flat or is_fully_sharded(module)
-
-
 def check_supported(model: nn.Module) -> None:
     for module in model.modules():
         if _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):

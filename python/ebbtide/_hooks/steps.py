@@ -6,6 +6,7 @@ With several optimizers, a step is a whole round: it ends at the update of the o
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
@@ -24,7 +25,8 @@ class StepWatcher:
         self._pager, self._memory, self._explaining = pager, pager.memory, explaining
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         #: Until there is one, a step ends with its backward.
-        self._has_optimizer = False
+        self.has_optimizer = False
+        self.count = 0
         #: These three are of the step under way.
         self.has_trained = False
         self._stepped_in_backward = False
@@ -33,7 +35,7 @@ class StepWatcher:
 
     @property
     def ends_with_backward(self) -> bool:
-        return self._stepped_in_backward or not self._has_optimizer
+        return self._stepped_in_backward or not self.has_optimizer
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         self._last = lambda: None
@@ -41,15 +43,22 @@ class StepWatcher:
 
     def _adopt(self, optimizer: torch.optim.Optimizer) -> None:
         """Page the state that this optimizer has so far."""
-        self._has_optimizer = True
+        self.has_optimizer = True
         self.optimizers.add(optimizer)
         states = (state for state in optimizer.state.values() if isinstance(state, dict))
         values = tensors_in(value for state in states for value in state.values())
         self._memory.adopt(list(map(local, values)), Role.OPTIMIZER)
 
+    def load_state(
+        self, stock: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any
+    ) -> None:
+        stock(optimizer, *args, **kwargs)
+        if not _pages_itself(optimizer):
+            self._adopt(optimizer)
+
     def before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self._has_optimizer = True
-        self.optimizers.add(optimizer)
+        if optimizer not in self.optimizers:
+            self._adopt(optimizer)
         if torch_private.in_backward():
             self._pager.backward.notice()
             return
@@ -88,6 +97,7 @@ class StepWatcher:
     def end_step(self) -> None:
         self.has_trained = self._stepped_in_backward = False
         self._stepped.clear()
+        self.count += 1
         with self._explaining():
             self._memory.end_step()
 

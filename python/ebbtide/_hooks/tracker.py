@@ -19,6 +19,7 @@ from torch.optim import optimizer as optimizer_hooks
 from .._base import compiled, torch_private
 from .._base.compiled import Graphs, is_compiled, outside_graphs, untraced
 from .._base.layers import Rule, Swap, own_tensors, runs_unknown_code
+from .._base.patches import replaced
 from .._base.tensors import Activity, Layout, Role, Vigil, inner_tensors, is_weight, plain_type
 from .._pager import paging
 from .._pager.memory import Memory, Stored
@@ -100,7 +101,7 @@ class Tracker(Pager):
         self.backward = BackwardWatcher(self, self._begin_backward, self._end_backward)
         self.rules: weakref.WeakKeyDictionary[nn.Module, Rule] = weakref.WeakKeyDictionary()
         self.graphs = Graphs(self._enter, self._leave)
-        self.models = Models(memory, self.graphs)
+        self.models = Models(memory, self.graphs, self.backward.watch)
         self.steps = StepWatcher(self, self.models.explaining)
         self.recomputation = PlannedRecomputation(memory)
         self._thread = _ThreadState()
@@ -126,6 +127,9 @@ class Tracker(Pager):
             optimizer_hooks.register_optimizer_step_post_hook(untraced(self.steps.after_step)),
         ):
             self.hooks.enter_context(handle)
+        self.hooks.enter_context(
+            replaced(torch.optim.Optimizer, "load_state_dict", self.steps.load_state)
+        )
         StockSteps(self, self.hooks)
         Keepers(self._keep, self._give_back, self.hooks)
         saving_hooks.let_transforms_pass(self.hooks)

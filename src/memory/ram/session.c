@@ -30,6 +30,22 @@ static void set_default_margins(ebb_budget *budget) {
     budget->first_step_bytes = 12 * threads * EBB_MIB;
 }
 
+ebb_status ebb_ram_available_bytes(size_t rank_count, size_t *size_bytes) {
+    ebb_process process;
+    ebb_usage usage = {0};
+    EBB_TRY(ebb_os_process_open(&process));
+    ebb_status status = ebb_os_process_usage(&process, &usage);
+    ebb_os_process_close(&process);
+    ebb_capacity capacity = ebb_os_capacity("");
+    size_t most_bytes = ebb_capacity_per_rank(capacity, rank_count);
+    size_t sharers = most_bytes < capacity.total_bytes ? rank_count : 1;
+    size_t own_bytes = usage.resident_bytes - usage.file_bytes;
+    *size_bytes = capacity.available_bytes == 0
+                      ? most_bytes
+                      : ebb_min(most_bytes, own_bytes + capacity.available_bytes / sharers);
+    return status;
+}
+
 ebb_status ebb_ram_create(ebb_ram **ram) {
     *ram = calloc(1, sizeof **ram);
     if (!*ram) {

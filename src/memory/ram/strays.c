@@ -59,6 +59,8 @@ void ebb_write_back_batch(ebb_ram *ram, ebb_batch *batch) {
             ebb_chunk_note_changed(batch->chunks[i]);
             ebb_sched_requeue(&ram->sched, &batch->chunks[i]->base);
         }
+        /* If the writer changed nothing, no write has displaced what it read. */
+        ebb_defer(ram, ebb_store_drop_cached_copy(&ram->store, batch->chunks[i], false));
     }
     batch->count = 0;
 }

@@ -31,7 +31,10 @@ def deep_model():
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[pytest.mark.thorough] * (n not in ("SGD", "Adam"))) for n in OPTIMIZERS],
+    [
+        pytest.param(n, marks=[pytest.mark.thorough] * (n not in ("SGD", "Adam")))
+        for n in OPTIMIZERS
+    ],
 )
 def test_a_stock_optimizer(name):
     options = {"make_optimizer": matrices(OPTIMIZERS[name]), "run_update": update_all, "steps": 2}
@@ -51,7 +54,9 @@ def run_pass(loss_of, *shape):
 @pytest.mark.parametrize("name", [name for name in GRAPHS if name != "save_on_cpu"])
 def test_a_graph(name):
     call, loss_of = GRAPHS[name]
-    report = assert_same_as_plain(lambda: Stack(call, 24), run_pass(loss_of, 512, 16), share=0.6, steps=2)
+    report = assert_same_as_plain(
+        lambda: Stack(call, 24), run_pass(loss_of, 512, 16), share=0.6, steps=2
+    )
     assert report.activations.to_host_bytes > 0
 
 
