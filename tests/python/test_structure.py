@@ -24,7 +24,8 @@ PYTHON_LAYERS = {
     "_device": _PAGER | {"_cpu"},
     "_hooks": _PAGER,
     **dict.fromkeys(("_optim", "_checkpoint", "_session"), _INNER),
-    **dict.fromkeys(("hf", "moe", "_config", "_cli"), _PUBLIC),
+    **dict.fromkeys(("moe", "_config", "_cli"), _PUBLIC),
+    "hf": _PUBLIC | {"moe"},
     "__init__": _PUBLIC | {"hf", "moe", "_config"},
     "__main__": {"_cli"},
 }
@@ -45,6 +46,7 @@ C_LAYERS = {
 OTHERS_PRIVATE_NAMES = {
     *("_current_frames", "_getframe", "_fields", "_replace", "_slotnames"),
     *("_queue", "_signal", "_thread", "_weight_conversions"),
+    *("_apply_gate", "_experts_implementation", "_is_expert_parallel"),
     "_extra_state",  # a key of a state_dict, which is a stored format
 }
 

@@ -15,6 +15,8 @@ from . import torch_private
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # transformers wraps some of its functions in modules of `kernels`.
 _KNOWN_PACKAGES = {"torch", "transformers", "kernels", "ebbtide"}
+#: The name of our experts in transformers' interface.
+EXPERTS_IMPLEMENTATION = "ebbtide"
 
 
 class Swap(enum.Enum):
@@ -51,6 +53,15 @@ def runs_unknown_code(module: nn.Module) -> bool:
     if not (before or after or "forward" in vars(module)):
         return not _is_known_method(type(module).forward)
     return not all(map(is_known_code, (module.forward, *before.values(), *after.values())))
+
+
+def pages_itself(module: nn.Module) -> bool:
+    """Whether its forward holds its weights, part by part."""
+    attributes = vars(module)
+    if "has_gate" in attributes:  # transformers' experts
+        chosen = getattr(attributes.get("config"), "_experts_implementation", None)
+        return chosen == EXPERTS_IMPLEMENTATION
+    return getattr(module, "_ebbtide_pages_itself", False)
 
 
 def own_tensors(module: nn.Module) -> list[torch.Tensor]:

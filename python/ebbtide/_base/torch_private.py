@@ -163,6 +163,7 @@ def drop_gradient_hooks(tensor: Any) -> None:
 
 children, parameters, buffers = map(attrgetter, ("_modules", "_parameters", "_buffers"))
 forward_hooks = attrgetter("_forward_pre_hooks", "_forward_hooks")
+backward_hooks = attrgetter("_backward_pre_hooks", "_backward_hooks")
 GLOBAL_FORWARD_HOOKS = (_modules._global_forward_pre_hooks, _modules._global_forward_hooks)
 #: `Module.to` and its kin all go through this method.
 MODULE_CONVERSION = (nn.Module, "_apply")

@@ -87,7 +87,7 @@ class BackwardWatcher:
     def declare(self, gradient: torch.Tensor, key: int) -> bool:
         return _is_own(gradient) and self._memory.declare(gradient, Role.GRADIENT, key)
 
-    def _before_accumulating(self, _: torch.Tensor) -> None:
+    def _before_accumulating(self, incoming: torch.Tensor) -> None:
         self.notice()
         parameter = getattr(torch_private.current_node(), "variable", None)
         if parameter is None:
@@ -97,7 +97,8 @@ class BackwardWatcher:
             return
         self._pending.finish_for([gradient])
         if self._memory.is_movable(gradient) and self.declare(gradient, key):
-            self._accumulating[key] = self._memory.hold([gradient], key=key, write=True)
+            both = [gradient, incoming] if hasattr(incoming, "_ebbtide_may_leave") else [gradient]
+            self._accumulating[key] = self._memory.hold(both, key=key, write=True)
 
     def _after_accumulating(self, parameter: torch.Tensor) -> None:
         gradient, key = parameter.grad, id(parameter)

@@ -18,7 +18,7 @@ from torch.optim import optimizer as optimizer_hooks
 
 from .._base import compiled, torch_private
 from .._base.compiled import Graphs, is_compiled, outside_graphs, untraced
-from .._base.layers import Rule, Swap, own_tensors, runs_unknown_code
+from .._base.layers import Rule, Swap, own_tensors, pages_itself, runs_unknown_code
 from .._base.tensors import Activity, Layout, Role, Vigil, is_weight, plain_type
 from .._pager import paging
 from .._pager.memory import Memory, Stored
@@ -234,7 +234,7 @@ class Tracker(Pager):
         for tensor in movable:
             self.memory.declare(tensor, Role.PARAMETER, id(tensor))
             self.backward.watch(tensor)
-        if not getattr(call.module, "_ebbtide_pages_itself", False):
+        if not pages_itself(call.module):
             write = not self.memory.notices_writes and runs_unknown_code(call.module)
             call.hold = self.memory.hold(movable, key=id(call.module), write=write)
 
