@@ -83,9 +83,7 @@ def track_moe_metrics(
     per_layer_logging: bool = False,
 ) -> None:
     """Report the losses in `tracker`, reduced over its groups, and clear them."""
-    chosen = tracker.pipeline_group
-    group = _megatrons_pipeline_group() if chosen is None else chosen
-    with mock.patch.object(tracker, "pipeline_group", group):
+    with mock.patch.object(tracker, "pipeline_group", pipeline_group()):
         tracker.report(
             iteration,
             scale=loss_scale,
@@ -96,12 +94,17 @@ def track_moe_metrics(
         )
 
 
-def _megatrons_pipeline_group() -> Any:
-    """The originals sum over it without being told to."""
+def pipeline_group() -> Any:
+    """The originals sum over Megatron's without being told to."""
+    if tracker.pipeline_group is None and (state := megatrons_parallel_state()):
+        return state.get_pipeline_model_parallel_group()
+    return tracker.pipeline_group
+
+
+def megatrons_parallel_state() -> Any:
+    """None unless it is set up."""
     state = sys.modules.get("megatron.core.parallel_state")
-    if state is None or not state.model_parallel_is_initialized():
-        return None
-    return state.get_pipeline_model_parallel_group()
+    return state if state is not None and state.model_parallel_is_initialized() else None
 
 
 def count_restored_tokens(restore_shape: Sequence[int], rows: Tensor) -> int:

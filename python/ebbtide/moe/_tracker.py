@@ -70,23 +70,13 @@ class LossTracker:
             wandb_writer: Has W&B's `log(values, iteration)`.
             per_layer: Also write `moe/<name>_layer_<i>`.
         """
-        means, scalars = {}, {}
-        for name, row in self._reduced().items():
-            device = next((value.device for value in self._sums.get(name, {}).values()), None)
-            values = torch.tensor(row, dtype=torch.float32, device=device) * scale
-            mean = values.sum() / max(len(row) - len(self.noop_layers), 1)
-            if totals is not None:
+        table = self._reduced(self.pipeline_group, self.data_parallel_group)
+        layers = self._counted_layers(table)
+        means = self._write(table, layers, iteration, scale, writer, wandb_writer, per_layer)
+        if totals is not None:
+            for name, mean in means.items():
                 totals[name] = totals.get(name, 0) + mean
-            means[name] = scalars[name] = mean.item()
-            if per_layer:
-                scalars |= {f"moe/{name}_layer_{i}": v for i, v in enumerate(values.tolist())}
-        if writer is not None:
-            for name, value in scalars.items():
-                writer.add_scalar(name, value, iteration)
-        if wandb_writer is not None and scalars:
-            wandb_writer.log(scalars, iteration)
-        self.clear()
-        return means
+        return {name: mean.item() for name, mean in means.items()}
 
     def clear(self) -> None:
         """Set every sum to zero. The names stay, so a quiet step reports zeros."""
@@ -97,12 +87,43 @@ class LossTracker:
         if not 0 <= layer < self.num_layers:
             raise ValueError(f"layer {layer} is out of the range 0..{self.num_layers - 1}")
 
-    def _reduced(self) -> Table:
+    def _counted_layers(self, table: Table) -> int:
+        """The table may have more layers than this stage knows of."""
+        return max(map(len, table.values()), default=0) - len(self.noop_layers)
+
+    def _write(
+        self,
+        table: Table,
+        counted_layers: int,
+        iteration: int,
+        scale: float,
+        writer: Any,
+        wandb_writer: Any,
+        per_layer: bool,
+    ) -> dict[str, Tensor]:
+        """Returns the means, and clears the sums."""
+        means, scalars = {}, {}
+        for name, row in table.items():
+            device = next((value.device for value in self._sums.get(name, {}).values()), None)
+            values = torch.tensor(row, dtype=torch.float32, device=device) * scale
+            means[name] = values.sum() / max(counted_layers, 1)
+            scalars[name] = means[name].item()
+            if per_layer:
+                scalars |= {f"moe/{name}_layer_{i}": v for i, v in enumerate(values.tolist())}
+        if writer is not None:
+            for name, value in scalars.items():
+                writer.add_scalar(name, value, iteration)
+        if wandb_writer is not None and scalars:
+            wandb_writer.log(scalars, iteration)
+        self.clear()
+        return means
+
+    def _reduced(self, stages: ProcessGroup | None, replicas: ProcessGroup | None) -> Table:
         table: Table = {}
         for name in sorted(self._sums):  # the same order on every rank
             row = [float(self._sums[name].get(layer, 0)) for layer in range(self.num_layers)]
             table |= _reduce({name: row}, *self._own_groups.get(name, (None, None)))
-        return _reduce(table, self.pipeline_group, self.data_parallel_group)
+        return _reduce(table, stages, replicas)
 
 
 def _reduce(table: Table, sum_over: ProcessGroup | None, mean_over: ProcessGroup | None) -> Table:

@@ -1,33 +1,101 @@
-"""Drop-ins for `megatron.core.transformer.moe.moe_utils` of Megatron-Core 0.12.1 to 0.12.3.
+"""Drop-ins for `megatron.core.transformer.moe.moe_utils` of Megatron-Core 0.21.
 
-The `fused` arguments make no difference: these functions are always fused.
+The `fused` arguments make no difference: these functions are always fused. Options that
+would change a result and are not implemented raise NotImplementedError.
 """
 
-from collections.abc import MutableMapping, Sequence
-from typing import Any
-from unittest import mock
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from . import _dropins, _operators, _portable
 from ._checks import check_device, check_matrix, check_shape
-from ._dropins import (
-    clear_aux_losses_tracker,
-    save_to_aux_losses_tracker,
-    topk_softmax_with_capacity,
-    tracker,
-)
+from ._dropins import clear_aux_losses_tracker, topk_softmax_with_capacity, tracker
+from ._megatron_metrics import save_to_aux_losses_tracker, track_moe_metrics
+from ._routing import route
+from ._rules import Rules
 
 __all__ = [
+    "apply_router_token_dropping",
     "clear_aux_losses_tracker",
     "permute",
     "save_to_aux_losses_tracker",
+    "topk_routing_with_score_function",
     "topk_softmax_with_capacity",
     "track_moe_metrics",
     "tracker",
     "unpermute",
 ]
+
+
+def _refuse_options(**are_used: bool) -> None:
+    for name, is_used in are_used.items():
+        if is_used:
+            raise NotImplementedError(f"ebbtide.moe.megatron does not implement {name}")
+
+
+def topk_routing_with_score_function(
+    logits: Tensor,
+    topk: int,
+    use_pre_softmax: bool = False,
+    num_groups: int | None = None,
+    group_topk: int | None = None,
+    scaling_factor: float | None = None,
+    score_function: str = "softmax",
+    expert_bias: Tensor | None = None,
+    fused: bool = False,
+    router_replay: object = None,
+    dense_output: bool = False,
+    precomputed_indices: Tensor | None = None,
+    qb_histogram: Tensor | None = None,
+    qb_bin_bounds: Tensor | None = None,
+    topk_indices: Tensor | None = None,
+    allow_batch_invariant_sigmoid_topk: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """`route`, returning the tokens x experts probabilities and boolean map, or with
+    `dense_output` the tokens x k weights and indices."""
+    _refuse_options(
+        sqrtsoftplus=score_function == "sqrtsoftplus",
+        router_replay=router_replay is not None,
+        precomputed_indices=precomputed_indices is not None,
+        qb_histogram=qb_histogram is not None or qb_bin_bounds is not None,
+        topk_indices=topk_indices is not None,
+    )
+    routing = route(
+        logits,
+        topk,
+        score_function=score_function,
+        use_pre_softmax=use_pre_softmax,
+        expert_bias=expert_bias,
+        num_groups=num_groups if group_topk else None,
+        group_topk=group_topk or None,
+        scaling_factor=scaling_factor or None,
+    )
+    return (routing.weights, routing.indices) if dense_output else (routing.probs, routing.map)
+
+
+def apply_router_token_dropping(
+    routing_probs: Tensor,
+    routing_map: Tensor,
+    router_topk: int,
+    capacity_factor: float,
+    drop_policy: str = "probs",
+    pad_to_capacity: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The probabilities and the map under a capacity. Every tie goes to the earliest token."""
+    check_matrix("routing_probs", routing_probs)
+    _check_map(routing_map, len(routing_probs), routing_probs, routing_probs)
+    if drop_policy not in ("probs", "position"):
+        raise ValueError(f"drop_policy must be 'probs' or 'position', not {drop_policy!r}")
+    if not capacity_factor > 0:
+        raise ValueError(f"capacity_factor must be positive, not {capacity_factor}")
+    capacity = Rules(router_topk, capacity_factor=capacity_factor).capacity(*routing_map.shape)
+    merit = routing_probs.detach() if drop_policy == "probs" else torch.ones_like(routing_probs)
+    best = merit.where(routing_map, -torch.inf).argsort(dim=0, descending=True, stable=True)
+    has_row = torch.zeros_like(routing_map).scatter_(0, best[:capacity], True)
+    is_kept = has_row & routing_map
+    return routing_probs.where(is_kept, 0), has_row if pad_to_capacity else is_kept
 
 
 def _check_map(routing_map: Tensor, num_tokens: int, probs: Tensor | None, data: Tensor) -> None:
@@ -53,6 +121,18 @@ def _rows_of_padded_map(routing_map: Tensor, num_rows: int) -> tuple[Tensor, Ten
     return row_experts, row_tokens.flatten()
 
 
+def _rows_of_map(routing_map: Tensor, num_rows: int | None) -> tuple[Tensor, Tensor]:
+    """The marked places by expert, cut off at `num_rows`, or filled up with unmarked ones."""
+    marks = routing_map.T.flatten()
+    if num_rows is not None and not 0 <= num_rows <= len(marks):
+        raise ValueError(f"num_out_tokens is {num_rows}, out of the range 0..{len(marks)}")
+    places = marks.nonzero()[:num_rows, 0]
+    if num_rows is not None and len(places) < num_rows:
+        places = torch.cat([places, (~marks).nonzero()[: num_rows - len(places), 0]])
+    tokens = max(len(routing_map), 1)
+    return places // tokens, places % tokens
+
+
 def permute(
     tokens: Tensor,
     routing_map: Tensor,
@@ -60,16 +140,26 @@ def permute(
     num_out_tokens: int | None = None,
     fused: bool = False,
     drop_and_pad: bool = False,
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Group tokens by expert. Returns the rows, their probabilities and their tokens."""
+    tokens_per_expert: Tensor | None = None,
+    align_size: int = 0,
+    return_batch_invariant_inverse_map: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor, None, Tensor | None]:
+    """Group tokens by expert. Returns the rows, their probabilities, their tokens, None for the
+    offsets of an alignment, and `tokens_per_expert` as it was given."""
+    _refuse_options(
+        # Only then would the original align.
+        align_size=align_size > 0 and fused and probs is not None and tokens_per_expert is not None,
+        return_batch_invariant_inverse_map=return_batch_invariant_inverse_map,
+    )
     check_matrix("tokens", tokens)
     _check_map(routing_map, tokens.shape[0], probs, tokens)
-    if drop_and_pad and num_out_tokens is not None:
-        row_experts, row_tokens = _rows_of_padded_map(routing_map, int(num_out_tokens))
+    num_rows = None if num_out_tokens is None else int(num_out_tokens)
+    if drop_and_pad and num_rows is not None:
+        row_experts, row_tokens = _rows_of_padded_map(routing_map, num_rows)
     else:
-        row_experts, row_tokens = routing_map.T.contiguous().nonzero().T.contiguous()
+        row_experts, row_tokens = _rows_of_map(routing_map, num_rows)
     row_probs = None if probs is None else probs[row_tokens, row_experts]
-    return _operators.permute(tokens, row_tokens), row_probs, row_tokens
+    return _operators.permute(tokens, row_tokens), row_probs, row_tokens, None, tokens_per_expert
 
 
 def unpermute(
@@ -80,8 +170,16 @@ def unpermute(
     routing_map: Tensor | None = None,
     fused: bool = False,
     drop_and_pad: bool = False,
+    pad_offsets: Tensor | None = None,
+    batch_invariant_inverse_map: Tensor | None = None,
+    ep_invariant_combine: bool = False,
 ) -> Tensor:
     """Sum each token's rows, weighted by the tokens x experts `probs` if they are given."""
+    _refuse_options(
+        pad_offsets=pad_offsets is not None,
+        batch_invariant_inverse_map=batch_invariant_inverse_map is not None,
+        ep_invariant_combine=ep_invariant_combine,
+    )
     check_matrix("permuted_tokens", permuted_tokens)
     num_tokens = _dropins.count_restored_tokens(restore_shape, permuted_tokens)
     row_tokens = _dropins.checked_indices(sorted_indices, permuted_tokens, num_tokens)
@@ -106,44 +204,3 @@ def _row_experts(routing_map: Tensor, num_rows: int, is_padded: bool) -> Tensor:
     if len(row_experts) != num_rows:
         raise ValueError(f"routing_map accounts for {len(row_experts)} rows, not {num_rows}")
     return row_experts
-
-
-def track_moe_metrics(
-    loss_scale: float,
-    iteration: int,
-    writer: Any,
-    wandb_writer: Any = None,
-    total_loss_dict: MutableMapping[str, Any] | None = None,
-    per_layer_logging: bool = False,
-    force_initialize: bool = False,
-    track_names: Sequence[str] | None = None,
-    num_layers: int | None = None,
-    moe_layer_freq: int | Sequence[int] | None = None,
-) -> None:
-    """Report the losses in `tracker`, and clear them.
-
-    `moe_layer_freq` leaves dense layers out of the mean: every nth layer has experts, or those
-    marked 1 in a list. `force_initialize` reports `track_names` even if no layer has added them.
-    """
-    if num_layers is not None:
-        tracker.num_layers = num_layers
-    if force_initialize:
-        for name in track_names or ():
-            tracker._sums.setdefault(name, {})
-    left_out = frozenset(tracker.noop_layers) | _dense_layers(moe_layer_freq, tracker.num_layers)
-    with mock.patch.object(tracker, "noop_layers", left_out):
-        _dropins.track_moe_metrics(
-            loss_scale, iteration, writer, wandb_writer, total_loss_dict, per_layer_logging
-        )
-
-
-def _dense_layers(frequency: int | Sequence[int] | None, num_layers: int) -> set[int]:
-    if frequency is None:
-        return set()
-    if isinstance(frequency, int) and frequency > 0:
-        return {layer for layer in range(num_layers) if layer % frequency}
-    if isinstance(frequency, list | tuple) and len(frequency) == num_layers:
-        return {layer for layer, has_experts in enumerate(frequency) if not has_experts}
-    raise ValueError(
-        f"moe_layer_freq must be a positive integer or {num_layers} flags, not {frequency!r}"
-    )

@@ -90,21 +90,33 @@ def _fresh_tracker():
 @pytest.mark.usefixtures("_fresh_tracker")
 @pytest.mark.parametrize("module", [megatron, mindspeed])
 def test_drop_ins_report_without_a_tensorboard_writer(module):
-    totals, logger = {"aux": torch.tensor(10.0)}, mock.Mock()
-    module.save_to_aux_losses_tracker("aux", torch.tensor(5.0), 1, 2)
+    totals, logger = {"z_loss": torch.tensor(10.0)}, mock.Mock()
+    module.save_to_aux_losses_tracker("z_loss", torch.tensor(5.0), 1, 2)
     module.clear_aux_losses_tracker()
-    module.save_to_aux_losses_tracker("aux", torch.tensor(8.0), 2, 2)
-    module.save_to_aux_losses_tracker("aux", torch.tensor(8.0), None, 2)
+    module.save_to_aux_losses_tracker("z_loss", torch.tensor(8.0), 2, 2)
+    module.save_to_aux_losses_tracker("z_loss", torch.tensor(8.0), None, 2)
     module.track_moe_metrics(0.5, 3, None, logger, totals, True)
-    assert totals["aux"].item() == 12
-    logger.log.assert_called_once_with({"aux": 2, "moe/aux_layer_0": 0, "moe/aux_layer_1": 4}, 3)
+    assert totals["z_loss"].item() == 12
+    logger.log.assert_called_once_with(
+        {"z_loss": 2, "moe/z_loss_layer_0": 0, "moe/z_loss_layer_1": 4}, 3
+    )
 
 
 @pytest.mark.usefixtures("_fresh_tracker")
-@pytest.mark.parametrize(("frequency", "mean"), [(None, 3), (2, 6), ([1, 1, 1, 0], 4)])
-def test_megatron_leaves_dense_layers_out(frequency, mean):
-    totals = {}
-    megatron.save_to_aux_losses_tracker("aux", torch.tensor(12.0), 1, 4)
-    megatron.track_moe_metrics(1, 0, None, None, totals, False, True, ["z_loss"], 4, frequency)
-    assert totals == {"aux": mean, "z_loss": 0}
-    assert not megatron.tracker.noop_layers
+@pytest.mark.parametrize(
+    ("options", "mean"),
+    [
+        ({}, 3),
+        ({"moe_layer_freq": 2}, 6),
+        ({"moe_layer_freq": [1, 1, 1, 0]}, 4),
+        ({"moe_layer_freq": 4, "mtp_num_layers": 2}, 4),
+        ({"num_moe_layers": 1}, 12),
+    ],
+)
+def test_megatron_leaves_dense_layers_out(options, mean):
+    totals, names = {}, ["aux_loss", "z_loss", "load"]
+    for name in ("aux_loss", "load", "untracked_loss"):
+        megatron.save_to_aux_losses_tracker(name, torch.tensor(12.0), 1, 4)
+    text = megatron.track_moe_metrics(1, 0, None, None, totals, False, True, names, 4, **options)
+    assert totals == {"aux_loss": mean, "z_loss": 0}
+    assert text == f" load: {mean}.00 |"

@@ -32,11 +32,15 @@ def test_megatron_round_trip(backend, tokens, options, weigh_early):
     scales = torch.arange(1.0, 6.0)  # expert e multiplies by e + 1
     wanted = (routing.probs * scales).sum(1, keepdim=True) * x
 
-    probs, dense_map, counts = megatron.topk_softmax_with_capacity(logits, 3, **options)
-    assert torch.equal(counts, routing.counts)
-    rows, row_probs, row_tokens = megatron.permute(
-        x, dense_map, probs, num_out_tokens=dense_map.sum(), drop_and_pad=padded
+    probs, dense_map = megatron.topk_routing_with_score_function(logits, 3)
+    if options:
+        probs, dense_map = megatron.apply_router_token_dropping(probs, dense_map, 3, **options)
+    counts = dense_map.sum(0)
+    rows, row_probs, row_tokens, offsets, same_counts = megatron.permute(
+        x, dense_map, probs, counts.sum(), drop_and_pad=padded, tokens_per_expert=counts
     )
+    assert offsets is None
+    assert same_counts is counts
     assert torch.equal(rows, moe.permute(x, routing))
     assert torch.equal(rows, x[row_tokens])
     rows = rows * scales.repeat_interleave(dense_map.sum(0))[:, None]
@@ -49,17 +53,36 @@ def test_megatron_round_trip(backend, tokens, options, weigh_early):
 
 def test_megatron_cuts_or_fills_each_expert_when_padding():
     dense_map = torch.tensor([[True, False], [True, False], [True, True]])
-    _, probs, row_tokens = megatron.permute(
+    _, probs, row_tokens, _, _ = megatron.permute(
         torch.zeros(3, 1), dense_map, num_out_tokens=4, drop_and_pad=True
     )
     assert probs is None
     assert row_tokens.tolist() == [0, 1, 2, 0]
 
 
+@pytest.mark.parametrize(("count", "tokens"), [(None, [0, 1, 2]), (2, [0, 1]), (4, [0, 1, 2, 2])])
+def test_megatron_gives_as_many_rows_as_are_asked_for(count, tokens):
+    dense_map = torch.tensor([[True, False], [True, False], [False, True]])
+    assert megatron.permute(torch.zeros(3, 1), dense_map, None, count)[2].tolist() == tokens
+
+
+@pytest.mark.parametrize("options", OPTIONS[1:])
+@pytest.mark.parametrize("policy", ["probs", "position"])
+def test_routing_and_then_dropping_is_routing_under_a_capacity(options, policy):
+    logits = random_inputs(23)[0].round()  # for ties
+    options = options | {"drop_policy": policy}
+    undropped = megatron.topk_routing_with_score_function(logits, 3)
+    got = megatron.apply_router_token_dropping(*undropped, 3, **options)
+    wanted = mindspeed.topk_softmax_with_capacity(logits, 3, **options)
+    torch.testing.assert_close((*got, undropped[1].sum(0)), wanted, rtol=0, atol=0)
+
+
 def test_unset_options_follow_megatron():
     logits, _ = random_inputs(7)
-    got = megatron.topk_softmax_with_capacity(logits, 2, num_groups=3, scaling_factor=0)
-    assert torch.equal(got[0], moe.route(logits, 2).probs)
+    wanted, unset = moe.route(logits, 2), {"num_groups": 3, "scaling_factor": 0}
+    assert torch.equal(megatron.topk_softmax_with_capacity(logits, 2, **unset)[0], wanted.probs)
+    got = megatron.topk_routing_with_score_function(logits, 2, dense_output=True, **unset)
+    torch.testing.assert_close(got, (wanted.weights, wanted.indices), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("tokens", [0, 23])
@@ -100,6 +123,9 @@ MAP = ~torch.eye(3, dtype=torch.bool)
         (megatron.permute, (ROWS, MAP), "routing_map must have the shape"),
         (megatron.permute, (X, MAP, torch.ones(3, 2)), "probs must have the shape"),
         (megatron.permute, (X, MAP, None, 7, False, True), "equal shares"),
+        (megatron.permute, (X, MAP, None, 10), "num_out_tokens"),
+        (megatron.apply_router_token_dropping, (MAP.float(), MAP, 2, 0), "capacity_factor"),
+        (megatron.apply_router_token_dropping, (MAP.float(), MAP, 2, 1, "x"), "drop_policy"),
         (megatron.unpermute, (ROWS, SLOTS // 2, X.shape, X, INDICES), "must be a boolean"),
         (megatron.unpermute, (ROWS, SLOTS // 2, X.shape, MAP.float()), "needs the routing_map"),
         (megatron.unpermute, (ROWS, SLOTS // 2, X.shape, MAP.float(), ~MAP), "3 rows, not 6"),
@@ -119,6 +145,20 @@ MAP = ~torch.eye(3, dtype=torch.bool)
 def test_wrong_arguments_are_named(function, arguments, words):
     with pytest.raises(ValueError, match=words):
         function(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "option"),
+    [
+        (megatron.topk_routing_with_score_function, (X, 2), {"router_replay": object()}),
+        (megatron.topk_routing_with_score_function, (X, 2), {"precomputed_indices": INDICES}),
+        (megatron.permute, (X, MAP, MAP.float(), 6, True, False, MAP.sum(0)), {"align_size": 16}),
+        (megatron.unpermute, (ROWS, SLOTS // 2, X.shape), {"pad_offsets": SLOTS}),
+    ],
+)
+def test_megatrons_further_options_are_refused(function, arguments, option):
+    with pytest.raises(NotImplementedError, match=next(iter(option))):
+        function(*arguments, **option)
 
 
 def test_stages_give_the_gradients_of_one_graph():
@@ -154,11 +194,30 @@ UNPERMUTE = "permuted_tokens sorted_indices restore_shape probs routing_map"
     ("function", "names"),
     [
         (megatron.topk_softmax_with_capacity, ROUTER),
-        (megatron.permute, "tokens routing_map probs num_out_tokens fused drop_and_pad"),
-        (megatron.unpermute, f"{UNPERMUTE} fused drop_and_pad"),
+        (
+            megatron.topk_routing_with_score_function,
+            "logits topk use_pre_softmax num_groups group_topk scaling_factor score_function "
+            "expert_bias fused router_replay dense_output precomputed_indices qb_histogram "
+            "qb_bin_bounds topk_indices allow_batch_invariant_sigmoid_topk",
+        ),
+        (
+            megatron.apply_router_token_dropping,
+            "routing_probs routing_map router_topk capacity_factor drop_policy pad_to_capacity",
+        ),
+        (
+            megatron.permute,
+            "tokens routing_map probs num_out_tokens fused drop_and_pad tokens_per_expert "
+            "align_size return_batch_invariant_inverse_map",
+        ),
+        (
+            megatron.unpermute,
+            f"{UNPERMUTE} fused drop_and_pad pad_offsets batch_invariant_inverse_map "
+            "ep_invariant_combine",
+        ),
         (
             megatron.track_moe_metrics,
-            f"{METRICS} force_initialize track_names num_layers moe_layer_freq",
+            f"{METRICS} force_initialize track_names num_layers num_moe_layers moe_layer_freq "
+            "mtp_num_layers pg_collection",
         ),
         (mindspeed.topk_softmax_with_capacity, ROUTER),
         (mindspeed.permute, "tokens routing_map num_out_tokens"),

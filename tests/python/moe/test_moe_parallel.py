@@ -368,16 +368,39 @@ def test_the_tracker_sums_over_stages_and_averages_over_replicas(role, mean):
 def test_the_drop_ins_reduce_as_the_originals_do(name, monkeypatch):
     module = {"megatron": megatron, "mindspeed": mindspeed}[name]
     rank, world, totals = dist.get_rank(), dist.group.WORLD, {}
-    module.save_to_aux_losses_tracker("sum", torch.tensor(1.0 + rank), 1, 1, reduce_group=world)
-    module.save_to_aux_losses_tracker("mean", torch.tensor(1.0 + rank), 1, 1, avg_group=world)
+    module.save_to_aux_losses_tracker(
+        "sum_loss", torch.tensor(1.0 + rank), 1, 1, reduce_group=world
+    )
+    module.save_to_aux_losses_tracker("mean_loss", torch.tensor(1.0 + rank), 1, 1, avg_group=world)
     module.track_moe_metrics(1, 0, None, None, totals)
-    assert totals == {"sum": 3, "mean": 1.5}
+    assert totals == {"sum_loss": 3, "mean_loss": 1.5}
 
     module.tracker.__init__(0)
-    state = mock.Mock(get_pipeline_model_parallel_group=lambda: world)
+    state = mock.Mock(
+        get_pipeline_model_parallel_group=lambda: world, get_data_parallel_group=lambda: None
+    )
     monkeypatch.setitem(sys.modules, "megatron.core.parallel_state", state)
     if rank == 1:  # the first stage has no experts
-        module.save_to_aux_losses_tracker("late", torch.tensor(6.0), 2, 2)
+        module.save_to_aux_losses_tracker("late_loss", torch.tensor(6.0), 2, 2)
     module.track_moe_metrics(1, 0, None, None, totals)
     module.tracker.__init__(0)
-    assert totals["late"] == 3
+    assert totals["late_loss"] == 3
+
+
+@pytest.mark.parametrize("is_collected", [False, True])
+@ranks.case
+def test_megatron_averages_over_its_replicas(is_collected, monkeypatch):
+    world, collection = dist.group.WORLD, None
+    if is_collected:
+        collection = mock.Mock(pp=None, dp_cp_gtp_remat=world)
+    else:
+        state = mock.Mock(
+            get_pipeline_model_parallel_group=lambda: None, get_data_parallel_group=lambda: world
+        )
+        monkeypatch.setitem(sys.modules, "megatron.core.parallel_state", state)
+    value = torch.tensor(1.0 + dist.get_rank())
+    megatron.save_to_aux_losses_tracker("global", value, 1, 1, world, reduce_group_has_dp=True)
+    megatron.save_to_aux_losses_tracker("local", value, 1, 1)
+    text = megatron.track_moe_metrics(1, 0, pg_collection=collection)
+    megatron.tracker.__init__(0)
+    assert text == " global: 3.00 | local: 1.50 |"
