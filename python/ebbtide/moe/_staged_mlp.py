@@ -10,7 +10,7 @@ An expert's output y = a @ W2 is never kept. The router's gradient needs <g, y>,
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -83,11 +83,9 @@ class _Expert(torch.autograd.Function):
         ctx.layouts = [(matrix.shape, matrix.dtype) for matrix in (first, second)]
         batch = handoff.take(stage)
         if len(batch.rows):
-            dtype = handoff.tokens.dtype
-            with paging.resident(first, second), _without_autocast(ticket):
-                product = batch.inputs @ first.to(dtype)
-                torch.mm(handoff.activate(product), second.to(dtype), out=batch.rows)
-            ctx.save_for_backward(first, second, product if handoff.keeps_product else None)
+            with paging.resident(first, second):
+                product = expert_forward(handoff, batch, first, second)
+            ctx.save_for_backward(first, second, product)
         handoff.give_back(stage, batch)
         return ticket.new_empty(0)
 
@@ -96,15 +94,15 @@ class _Expert(torch.autograd.Function):
         handoff: Handoff = ctx.handoff
         _, _, earlier_stages_follow, *wanted = ctx.needs_input_grad
         batch = handoff.take(ctx.stage)
+        make = ticket.new_empty if len(batch.rows) else ticket.new_zeros
+        gradients = [
+            make(shape, dtype=dtype) if is_wanted else None
+            for (shape, dtype), is_wanted in zip(ctx.layouts, wanted, strict=True)
+        ]
         if len(batch.rows):
             first, second, product = ctx.saved_tensors
-            with paging.resident(first, second), _without_autocast(ticket):
-                gradients = _expert_backward(handoff, batch, first, second, product, wanted)
-        else:
-            gradients = [
-                ticket.new_zeros(shape, dtype=dtype) if is_wanted else None
-                for (shape, dtype), is_wanted in zip(ctx.layouts, wanted, strict=True)
-            ]
+            with paging.resident(first, second):
+                expert_backward(handoff, batch, first, second, product, gradients)
         handoff.give_back(ctx.stage, batch)
         if (ranks := handoff.ranks_served(ctx.stage)) > 1:
             # The mean over the ranks' losses, as DDP gives the other parameters.
@@ -114,31 +112,52 @@ class _Expert(torch.autograd.Function):
         return None, None, ticket, *gradients
 
 
-def _expert_backward(
+def expert_forward(handoff: Handoff, batch: Batch, first: Tensor, second: Tensor) -> Tensor | None:
+    """Fills the batch's rows. Returns the first product, if that is to be kept."""
+    dtype = batch.rows.dtype
+    with _without_autocast(batch.rows):
+        product = batch.inputs @ first.to(dtype)
+        torch.mm(handoff.activate(product), second.to(dtype), out=batch.rows)
+    return product if handoff.keeps_product else None
+
+
+def expert_backward(
     handoff: Handoff,
     batch: Batch,
     first: Tensor,
     second: Tensor,
     product: Tensor | None,
-    wanted: Sequence[bool],
-) -> list[Tensor | None]:
+    gradients: Sequence[Tensor | None],
+) -> None:
+    """Fills the batch's gradients, and those of the two matrices that are not None."""
     gradient, weights = batch.rows, batch.weights[:, None]
-    dtype = gradient.dtype
-    first, second = first.to(dtype), second.to(dtype)
-    if product is None:
-        product = batch.inputs @ first
-    hidden, product = forward_func(handoff.activate, product.detach())
+    dtype, (grad_first, grad_second) = gradient.dtype, gradients
+    with _without_autocast(gradient):
+        first, second = first.to(dtype), second.to(dtype)
+        if product is None:
+            product = batch.inputs @ first
+        hidden, product = forward_func(handoff.activate, product.detach())
 
-    grad_hidden = gradient @ second.T
-    if handoff.weights_need_gradient:
-        batch.grad_weights.copy_((grad_hidden.float() * hidden).sum(1))
-    grad_second = (hidden * weights).to(dtype).T @ gradient if wanted[1] else None
-    hidden.backward(grad_hidden.mul_(weights))
+        grad_hidden = gradient @ second.T
+        if handoff.weights_need_gradient:
+            batch.grad_weights.copy_((grad_hidden.float() * hidden).sum(1))
+        if grad_second is not None:
+            _multiply_into(grad_second, (hidden * weights).to(dtype).T, gradient)
+        hidden.backward(grad_hidden.mul_(weights))
 
-    grad_first = batch.inputs.T @ product.grad if wanted[0] else None
-    if handoff.tokens_need_gradient:
-        torch.mm(product.grad, first.T, out=gradient)
-    return [grad_first, grad_second]
+        if grad_first is not None:
+            _multiply_into(grad_first, batch.inputs.T, product.grad)
+        if handoff.tokens_need_gradient:
+            torch.mm(product.grad, first.T, out=gradient)
+
+
+def _multiply_into(out: Tensor, left: Tensor, right: Tensor) -> None:
+    if not out.is_contiguous():
+        out, left, right = out.T, right.T, left.T
+    if out.dtype == left.dtype:
+        torch.mm(left, right, out=out)
+    else:
+        out.copy_(left @ right)
 
 
 class _Combine(torch.autograd.Function):
@@ -156,7 +175,9 @@ class _Combine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Any:
         if torch.is_grad_enabled():
-            raise NotImplementedError("MoELayer has no second derivative: leave create_graph off")
+            raise NotImplementedError(
+                "the experts have no second derivative: leave create_graph off"
+            )
         handoff: Handoff = ctx.handoff
         handoff.tokens, handoff.row_tokens, weights, slot_rows = ctx.saved_tensors
         handoff.rows = _operators.permute(grad_output, handoff.row_tokens)
@@ -262,6 +283,10 @@ class StagedCall:
 
     def run_expert(self, first: Tensor, second: Tensor) -> None:
         self._ticket = _Expert.apply(self._handoff, next(self._stages), self._ticket, first, second)
+
+    def run_all(self, stage: Callable[[Handoff, Tensor], Tensor]) -> None:
+        """In place of every `run_expert`. The stage takes the ticket, and returns the next."""
+        self._ticket = stage(self._handoff, self._ticket)
 
     def combine(self) -> Tensor:
         output: Tensor = _Combine.apply(self._handoff, self._ticket, self._weights, self._slot_rows)
