@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from .._optim.adamw import AdamW
 from .._pager import paging
 from .._pager.policy import Policy
 from .._session import Session
-from . import _loading, _saving
+from . import _chunk_loss, _loading, _saving
 from ._replacing import replaced
 
 # A stock Trainer takes a folder with "optimizer" in its name for a sign of optimizer.pt. So it
@@ -53,6 +53,7 @@ class Trainer(transformers.Trainer):
         overlap: For the `ebbtide.AdamW` that it makes.
         in_backward: For that too. It needs `max_grad_norm=0`, and no gradient norm is logged.
         state_bits: For that too.
+        chunk_loss: Give the model to `ebbtide.hf.chunk_loss`.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Trainer(transformers.Trainer):
         overlap: bool = False,
         in_backward: bool = False,
         state_bits: int = 32,
+        chunk_loss: bool = False,
         **kwargs: Any,
     ) -> None:
         _check_private_methods()
@@ -71,6 +73,7 @@ class Trainer(transformers.Trainer):
         if policy is not None and session is None:
             raise ValueError("a policy needs a session: pass session= too")
         self._session, self._policy = session, policy
+        self._chunks_loss = chunk_loss
         options = {"overlap": overlap, "in_backward": in_backward, "state_bits": state_bits}
         self._own_options = {k: v for k, v in options.items() if v != _ADAMW_DEFAULTS[k].default}
         super().__init__(*args, **kwargs)
@@ -82,6 +85,7 @@ class Trainer(transformers.Trainer):
                     "own, pass it there"
                 )
         self._check_in_backward()
+        self._chunk_loss_if_asked()
         self._attach(self._bare_model)
         self.add_callback(_Steps(self))
 
@@ -133,7 +137,26 @@ class Trainer(transformers.Trainer):
                 f"in_backward=True keeps no gradients, so it needs {', '.join(needed)}"
             )
 
+    def _chunk_loss_if_asked(self) -> None:
+        if not self._chunks_loss:
+            return
+        if self.label_smoother is not None or self.compute_loss_func is not None:
+            raise ValueError(
+                "chunk_loss=True keeps no logits, which label_smoothing_factor and "
+                "compute_loss_func need"
+            )
+        _chunk_loss.chunk_loss(self._bare_model)
+
     # The step
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        # A subclass's own loss may look at the logits in evaluation alone.
+        has_stock_loss = type(self).compute_loss is transformers.Trainer.compute_loss
+        chunks = self._chunks_loss and prediction_loss_only and has_stock_loss
+        with _chunk_loss.evaluating_in_chunks(model) if chunks else nullcontext():
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -248,6 +271,7 @@ class _Steps(transformers.TrainerCallback):
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         """By now the optimizer exists, and DDP has wrapped the model."""
         self._trainer._check_in_backward()
+        self._trainer._chunk_loss_if_asked()  # model_init has made another model
         self._trainer._attach(self._trainer.model_wrapped, self._trainer._bare_optimizer)
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
