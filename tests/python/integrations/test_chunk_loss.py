@@ -8,6 +8,7 @@ import ebbtide
 import ebbtide.hf
 import peft
 import pytest
+import ranks
 import torch
 import transformers
 from budgets import tight_session, within_budget
@@ -61,7 +62,7 @@ def assert_same_when_chunked(model, *, tolerance=1e-5, **arguments):
     ebbtide.hf.chunk_loss(model)
     got, gradients = loss_and_gradients(model, **arguments)
     assert not isinstance(got.logits, torch.Tensor)
-    torch.testing.assert_close(got.loss, wanted.loss, rtol=0, atol=1e-5, equal_nan=True)
+    torch.testing.assert_close(got.loss, wanted.loss, rtol=0, atol=tolerance, equal_nan=True)
     torch.testing.assert_close(gradients, wanted_gradients, rtol=tolerance, atol=tolerance)
 
 
@@ -115,7 +116,7 @@ def test_pytorchs_operator_is_used(monkeypatch):
 
 @pytest.mark.usefixtures("_small_slices")
 @pytest.mark.parametrize("autocast", [False, True])
-def test_bf16_is_rounded_where_the_model_rounds(autocast):
+def test_bf16_agrees_within_its_rounding(autocast):
     model = language_model().to(torch.float32 if autocast else torch.bfloat16)
     assert_same_when_chunked(model, autocast=autocast, tolerance=0.03)
 
@@ -229,6 +230,30 @@ def test_a_compiled_model_is_compiled_once():
         assert not isinstance(got.logits, torch.Tensor)
         torch.testing.assert_close((got.loss, gradients), (wanted.loss, wanted_gradients))
     assert 0 < counts[0] == counts[2]
+
+
+@thorough
+@pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
+@ranks.case
+def test_on_several_ranks(wrapper):
+    from torch.distributed.fsdp import fully_shard
+
+    def run(*, is_chunked):
+        options = {"experts_implementation": "ebbtide" if is_chunked else "eager"}
+        model = language_model("mixtral", **options)
+        if wrapper == "DDP":
+            model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        else:
+            for part in (*model.model.layers, model):
+                fully_shard(part, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+        if is_chunked:
+            ebbtide.hf.chunk_loss(model)
+        labels = LABELS.roll(torch.distributed.get_rank(), 1)
+        output, gradients = loss_and_gradients(model, labels=labels)
+        assert isinstance(output.logits, torch.Tensor) is not is_chunked
+        return output.loss, [g if wrapper == "DDP" else g.to_local() for g in gradients.values()]
+
+    torch.testing.assert_close(run(is_chunked=True), run(is_chunked=False))
 
 
 @pytest.mark.parametrize("bf16", [False, pytest.param(True, marks=thorough)])

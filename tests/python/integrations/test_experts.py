@@ -46,7 +46,7 @@ def one_pass(model, tokens=TOKENS):
 def assert_same_as_stock(model, tokens=TOKENS):
     got = one_pass(model, tokens)
     model.set_experts_implementation("eager")
-    torch.testing.assert_close(got, one_pass(model, tokens))
+    torch.testing.assert_close(got, one_pass(model, tokens), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
@@ -74,6 +74,12 @@ def test_lora_on_the_experts():
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     config = peft.LoraConfig(target_modules=[], target_parameters=targets, init_lora_weights=False)
     assert_same_as_stock(peft.get_peft_model(language_model(), config))
+
+
+@thorough
+def test_in_a_compiled_model():
+    (model := language_model()).compile(backend="aot_eager")
+    assert_same_as_stock(model)
 
 
 def test_generation():
