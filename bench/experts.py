@@ -3,16 +3,18 @@
 
     python bench/experts.py [--model mixtral] [--dtype bfloat16] [--layers 2] [--turns 7]
 
-One model serves all contenders, with no session. They take turns, and each figure is the median of
-its turns. `batched_mm` copies an expert for each token, so it runs only if --rivals names it.
+One model serves all contenders. They take turns, and each figure is the median of its turns. The
+rival is `grouped_mm`, which transformers picks for training. --rivals can add the slower `eager`,
+and `batched_mm`, which copies an expert for each token. --memory puts all of them under a session.
 """
 
 import argparse
+import contextlib
 import random
 import statistics
 import time
 
-import ebbtide.hf  # noqa: F401 - it registers the implementation
+import ebbtide.hf  # it registers the implementation
 import torch
 import transformers
 
@@ -24,7 +26,9 @@ MODELS = {
 }
 
 
-def race(kind: str, arguments: argparse.Namespace) -> dict[str, float]:
+def race(
+    kind: str, arguments: argparse.Namespace, session: ebbtide.Session | None
+) -> dict[str, float]:
     """The seconds of each contender's step."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
@@ -40,7 +44,9 @@ def race(kind: str, arguments: argparse.Namespace) -> dict[str, float]:
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=arguments.dtype)
     model.to(arguments.device).train()
     # With no change to the weights, every turn has the same routing.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
+    optimizer = ebbtide.AdamW(model.parameters(), lr=0)
+    if session:
+        session.attach(model, optimizer)
     tokens = torch.randint(VOCABULARY, (2, arguments.tokens // 2), device=arguments.device)
     clock = time.process_time if arguments.cpu_time else time.perf_counter
     seconds: dict[str, list[float]] = {name: [] for name in (OURS, *arguments.rivals)}
@@ -61,16 +67,19 @@ def race(kind: str, arguments: argparse.Namespace) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", choices=MODELS, nargs="+", default=list(MODELS))
-    parser.add_argument("--rivals", nargs="+", default=["grouped_mm", "eager"])
+    parser.add_argument("--rivals", nargs="+", default=["grouped_mm"])
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--memory", help="a session's budget, such as 8GiB")
     parser.add_argument("--cpu-time", action="store_true", help="in place of the wall clock")
     for name, default in {"layers": 2, "tokens": 1024, "turns": 7}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
     for kind in arguments.model:
         print(f"== {kind}: {arguments.dtype}, {torch.get_num_threads()} threads")
-        medians = race(kind, arguments)
+        opened = ebbtide.Session(arguments.memory) if arguments.memory else contextlib.nullcontext()
+        with opened as session:
+            medians = race(kind, arguments, session)
         for name, median in medians.items():
             print(f"  {name:<12}{median:8.3f} s{median / medians[OURS]:8.2f}x", flush=True)
 

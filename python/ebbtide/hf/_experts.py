@@ -3,18 +3,21 @@
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+from transformers.integrations import moe
 
 from .._base import torch_private
 from .._base.errors import Error
 from .._base.layers import EXPERTS_IMPLEMENTATION
 from .._base.tensors import is_ordinary
+from ..moe._activation import swiglu
+from ..moe._handoff import Activation
 from ..moe._stacked_experts import Stacks, run_stacked_experts
 
 
 def register() -> None:
-    ALL_EXPERTS_FUNCTIONS.register(EXPERTS_IMPLEMENTATION, _forward)
+    moe.ALL_EXPERTS_FUNCTIONS.register(EXPERTS_IMPLEMENTATION, _forward)
 
 
 # The routing decides the shapes, so a compiled model runs this between its graphs.
@@ -28,9 +31,16 @@ def _forward(
     tokens, device = hidden_states, hidden_states.device.type
     if torch.is_autocast_enabled(device):
         tokens = tokens.to(torch.get_autocast_dtype(device))
-    activation = experts._apply_gate if experts.has_gate else experts.act_fn
-    output = run_stacked_experts(tokens, top_k_index, top_k_weights, stacks, activation)
+    output = run_stacked_experts(tokens, top_k_index, top_k_weights, stacks, _activation(experts))
     return output.to(hidden_states.dtype)
+
+
+def _activation(experts: Any) -> Activation:
+    own: Activation = experts._apply_gate if experts.has_gate else experts.act_fn
+    is_usual_gate = getattr(own, "__module__", None) == moe.__name__  # not the model's own
+    if is_usual_gate and type(experts.act_fn) in (nn.SiLU, SiLUActivation):
+        return own if any(torch_private.forward_hooks(experts.act_fn)) else swiglu
+    return own
 
 
 def _check_supported(experts: Any, stacks: Stacks) -> None:

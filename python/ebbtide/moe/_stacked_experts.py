@@ -28,6 +28,10 @@ class Stacks(NamedTuple):
     second: Tensor
     inputs_last: bool
 
+    @property
+    def product_width(self) -> int:
+        return self.first.shape[1 if self.inputs_last else 2]
+
     def matrix(self, stack: Tensor, expert: int) -> Tensor:
         """Of one of the two, or of its gradient."""
         return stack[expert].T if self.inputs_last else stack[expert]
@@ -54,7 +58,7 @@ def run_stacked_experts(
         _rules=Rules(indices.shape[1]),
     )
     if torch.is_grad_enabled():
-        activate = repeatable(activate, stacks.first.shape[1 if stacks.inputs_last else 2], tokens)
+        activate = repeatable(activate, stacks.product_width, tokens)
     call = StagedCall(
         tokens,
         routing,
@@ -69,19 +73,27 @@ def run_stacked_experts(
     return call.combine()
 
 
-def _moves_by_expert(stack: Tensor) -> bool:
+def _can_move_by_expert(stack: Tensor) -> bool:
     """A device moves only whole tensors, and a stack that has been computed is an activation."""
     return stack.is_cpu and isinstance(stack, nn.Parameter)
 
 
-def _holding_the_rest(stacks: Stacks) -> AbstractContextManager[None]:
-    whole = [stack for stack in stacks[:2] if not _moves_by_expert(stack)]
-    return paging.resident(*whole) if whole else nullcontext()
+def _is_paged_by_expert(stacks: Stacks) -> bool:
+    """Holding each expert takes time, which is in vain while the budget has room for them all."""
+    if paging.pager is None or not any(map(_can_move_by_expert, stacks[:2])):
+        return False
+    report = paging.pager.memory.report()
+    with_gradients_bytes = 2 * (stacks.first.nbytes + stacks.second.nbytes)
+    has_paged = report.written_bytes > 0 or report.read_bytes > 0
+    return has_paged or report.peak_bytes + with_gradients_bytes > report.budget_bytes
 
 
-def _holding(matrices: Sequence[Tensor | None], *, write: bool) -> AbstractContextManager[None]:
-    on_cpu = [matrix for matrix in matrices if matrix is not None and matrix.is_cpu]
-    return paging.resident(*on_cpu, write=write) if on_cpu else nullcontext()
+def _holding(
+    when: bool, tensors: Sequence[Tensor | None], *, write: bool = False
+) -> AbstractContextManager[None]:
+    if not when:
+        return nullcontext()
+    return paging.resident(*(tensor for tensor in tensors if tensor is not None), write=write)
 
 
 class _AllExperts(torch.autograd.Function):
@@ -89,59 +101,57 @@ class _AllExperts(torch.autograd.Function):
     def forward(
         ctx: Any, first: Tensor, second: Tensor, inputs_last: bool, handoff: Handoff, ticket: Tensor
     ) -> Tensor:
-        stacks, products = Stacks(first, second, inputs_last), []
-        with _holding_the_rest(stacks):
+        stacks = Stacks(first, second, inputs_last)
+        by_expert, products = _is_paged_by_expert(stacks), None
+        if handoff.keeps_product:
+            products = ticket.new_empty(len(handoff.rows), stacks.product_width)
+        with _holding(not by_expert, (first, second)):
             for expert, span in enumerate(handoff.spans):
-                product = None
                 if span.start < span.stop:
-                    with _holding(matrices := stacks.matrices(expert), write=False):
-                        product = expert_forward(handoff, handoff.take(expert), *matrices)
-                products.append(product)
+                    out = None if products is None else products[span]
+                    with _holding(by_expert, matrices := stacks.matrices(expert)):
+                        expert_forward(handoff, handoff.take(expert), *matrices, out)
         ctx.handoff, ctx.inputs_last = handoff, inputs_last
         # Backward would fetch a saved stack whole.
         ctx.unsaved = [
-            (stack, torch_private.version(stack)) if _moves_by_expert(stack) else None
+            (stack, torch_private.version(stack)) if _can_move_by_expert(stack) else None
             for stack in (first, second)
             if handoff.keeps_product
         ]
-        saved = (None if _moves_by_expert(stack) else stack for stack in (first, second))
-        ctx.save_for_backward(*saved, *products)
+        saved = (None if _can_move_by_expert(stack) else stack for stack in (first, second))
+        ctx.save_for_backward(*saved, products)
         return ticket.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, ticket: Tensor) -> Any:
         handoff: Handoff = ctx.handoff
-        saved = ctx.saved_tensors
+        *saved, products = ctx.saved_tensors
         first, second = (
             _unchanged(*unsaved) if unsaved else stack
-            for unsaved, stack in zip(ctx.unsaved, saved, strict=False)
+            for unsaved, stack in zip(ctx.unsaved, saved, strict=True)
         )
         stacks = Stacks(first, second, ctx.inputs_last)
+        by_expert = _is_paged_by_expert(stacks)
         gradients = [
-            _unfilled_gradient(stack, ticket) if is_wanted else None
+            _unfilled_gradient(stack, ticket, by_expert) if is_wanted else None
             for stack, is_wanted in zip((first, second), ctx.needs_input_grad, strict=False)
         ]
-        with _holding_the_rest(stacks):
-            for expert, product in enumerate(saved[2:]):
+        with _holding(not by_expert, (first, second)):
+            for expert, span in enumerate(handoff.spans):
                 parts = [None if g is None else stacks.matrix(g, expert) for g in gradients]
-                with _holding(parts, write=True):
-                    _fill(parts, handoff, stacks, expert, product)
+                with _holding(by_expert, parts, write=True):
+                    if span.start == span.stop:
+                        _zero(parts)
+                        continue
+                    with _holding(by_expert, matrices := stacks.matrices(expert)):
+                        batch = handoff.take(expert)
+                        expert_backward(handoff, batch, *matrices, products[span], parts)
         if not ctx.needs_input_grad[-1]:
             handoff.release()
         return *gradients, None, None, ticket
 
 
-def _fill(
-    gradients: Sequence[Tensor | None],
-    handoff: Handoff,
-    stacks: Stacks,
-    expert: int,
-    product: Tensor | None,
-) -> None:
-    if product is not None:
-        with _holding(matrices := stacks.matrices(expert), write=False):
-            expert_backward(handoff, handoff.take(expert), *matrices, product, gradients)
-        return
+def _zero(gradients: Sequence[Tensor | None]) -> None:
     for gradient in gradients:
         if gradient is not None:
             gradient.zero_()
@@ -155,9 +165,9 @@ def _unchanged(stack: Tensor, version: int) -> Tensor:
     return stack
 
 
-def _unfilled_gradient(stack: Tensor, ticket: Tensor) -> Tensor:
-    """Under a session, one whose experts can leave as they are filled."""
-    if not (paging.pager and _moves_by_expert(stack)):
+def _unfilled_gradient(stack: Tensor, ticket: Tensor, by_expert: bool) -> Tensor:
+    """With `by_expert`, one whose experts can leave as they are filled."""
+    if not (by_expert and paging.pager and _can_move_by_expert(stack)):
         return ticket.new_empty(stack.shape, dtype=stack.dtype)
     gradient = paging.blank(stack.shape, stack.dtype, as_state=False)
     if paging.pager.memory.is_movable(gradient):

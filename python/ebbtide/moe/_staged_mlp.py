@@ -21,11 +21,11 @@ from .._base.ranks import gather
 from .._base.tensors import DTYPE_CODES
 from .._pager import paging
 from . import _buffers, _operators
+from ._activation import differentiated
 from ._all_to_all import AllToAllHandoff
 from ._handoff import Activation, Batch, Handoff
 from ._placement import Seating
 from ._routing import Routing, lay_out
-from ._stages import forward_func
 
 _SETTINGS = (
     "gradient mode",
@@ -85,7 +85,7 @@ class _Expert(torch.autograd.Function):
         if len(batch.rows):
             with paging.resident(first, second):
                 product = expert_forward(handoff, batch, first, second)
-            ctx.save_for_backward(first, second, product)
+            ctx.save_for_backward(first, second, product if handoff.keeps_product else None)
         handoff.give_back(stage, batch)
         return ticket.new_empty(0)
 
@@ -112,13 +112,15 @@ class _Expert(torch.autograd.Function):
         return None, None, ticket, *gradients
 
 
-def expert_forward(handoff: Handoff, batch: Batch, first: Tensor, second: Tensor) -> Tensor | None:
-    """Fills the batch's rows. Returns the first product, if that is to be kept."""
+def expert_forward(
+    handoff: Handoff, batch: Batch, first: Tensor, second: Tensor, out: Tensor | None = None
+) -> Tensor:
+    """Fills the batch's rows. Returns the first product, in `out` if that is given."""
     dtype = batch.rows.dtype
     with _without_autocast(batch.rows):
-        product = batch.inputs @ first.to(dtype)
+        product = torch.mm(batch.inputs, first.to(dtype), out=out)
         torch.mm(handoff.activate(product), second.to(dtype), out=batch.rows)
-    return product if handoff.keeps_product else None
+    return product
 
 
 def expert_backward(
@@ -136,19 +138,19 @@ def expert_backward(
         first, second = first.to(dtype), second.to(dtype)
         if product is None:
             product = batch.inputs @ first
-        hidden, product = forward_func(handoff.activate, product.detach())
+        hidden, to_grad_product = differentiated(handoff.activate, product)
 
         grad_hidden = gradient @ second.T
         if handoff.weights_need_gradient:
             batch.grad_weights.copy_((grad_hidden.float() * hidden).sum(1))
         if grad_second is not None:
             _multiply_into(grad_second, (hidden * weights).to(dtype).T, gradient)
-        hidden.backward(grad_hidden.mul_(weights))
+        grad_product = to_grad_product(grad_hidden.mul_(weights))
 
         if grad_first is not None:
-            _multiply_into(grad_first, batch.inputs.T, product.grad)
+            _multiply_into(grad_first, batch.inputs.T, grad_product)
         if handoff.tokens_need_gradient:
-            torch.mm(product.grad, first.T, out=gradient)
+            torch.mm(grad_product, first.T, out=gradient)
 
 
 def _multiply_into(out: Tensor, left: Tensor, right: Tensor) -> None:

@@ -129,6 +129,14 @@ def test_other_layouts_and_autocast(layout, autocast):
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
 
+def test_a_models_own_gate_is_used():
+    experts, inputs = bare_experts(), routed_tokens()
+    experts.act_fn, experts._apply_gate = nn.SiLU(), lambda product: product[:, ::2].sin()
+    got = experts(*inputs)
+    experts.config._experts_implementation = "batched_mm"
+    torch.testing.assert_close(got, experts(*inputs))
+
+
 @pytest.mark.parametrize(
     ("attribute", "value", "words"),
     [
@@ -149,6 +157,13 @@ def test_weights_that_change_before_backward_are_noticed():
     nn.init.zeros_(experts.down_proj)
     with pytest.raises(RuntimeError, match="inplace"):
         y.sum().backward()
+
+
+def test_an_ample_budget_changes_no_bit():
+    wanted = one_pass(language_model(expert_width=256))
+    with ebbtide.Session("80%") as session:
+        session.attach(model := language_model(expert_width=256))
+        torch.testing.assert_close(one_pass(model), wanted, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
