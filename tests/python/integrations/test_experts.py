@@ -84,10 +84,11 @@ def test_in_a_compiled_model():
 
 def test_generation():
     model = language_model().eval()
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     with torch.inference_mode():
-        got = model.generate(TOKENS, max_new_tokens=3)
+        got = model.generate(TOKENS, **options).logits
     model.set_experts_implementation("eager")
-    assert torch.equal(got, model.generate(TOKENS, max_new_tokens=3))
+    torch.testing.assert_close(got, model.generate(TOKENS, **options).logits, rtol=1e-4, atol=1e-5)
 
 
 def bare_experts(**layout):
