@@ -144,7 +144,7 @@ def test_rows_travel_while_an_expert_runs_backward(monkeypatch):
     _, spread = layers()
     loss = spread(batches((40, 40))[dist.get_rank()]).sum()
     unawaited, seen = set(), []
-    start, compute = dist.all_to_all_single, _staged_mlp._expert_backward
+    start, compute = dist.all_to_all_single, _staged_mlp.expert_backward
 
     def watched_start(*arguments, **options):
         work = start(*arguments, **options)
@@ -156,7 +156,7 @@ def test_rows_travel_while_an_expert_runs_backward(monkeypatch):
         return compute(*arguments)
 
     monkeypatch.setattr(dist, "all_to_all_single", watched_start)
-    monkeypatch.setattr(_staged_mlp, "_expert_backward", watched_compute)
+    monkeypatch.setattr(_staged_mlp, "expert_backward", watched_compute)
     loss.backward()
     # The next expert's inputs, gradients and weights; the previous one's two results.
     assert seen == [3, 3 + 2, 2]
