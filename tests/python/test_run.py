@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import termios
 import textwrap
 
 import ebbtide
@@ -19,7 +20,8 @@ LOOKING = """
 import atexit, pickle, sys, sibling
 class Own: pass
 atexit.register(lambda: print(len(pickle.dumps(Own()))))
-print(sys.argv, sys.path[0], __name__, __file__, __package__, sorted(globals()), "torch" in sys.modules)
+print(sys.argv, sys.path[0], __name__, __file__, __package__, sorted(globals()))
+print("torch" in sys.modules)
 """
 ENDINGS = {
     "returns": "",
@@ -130,6 +132,7 @@ def test_a_long_first_step_shows_progress_on_a_terminal(tmp_path):
         optimizer.step()
     """
     ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
     command = [sys.executable, "-m", "ebbtide", "run", write(tmp_path / "s.py", source)]
     subprocess.run(command, stderr=theirs, check=True)
     assert b"recording the first step, 00:0" in os.read(ours, 1 << 16)

@@ -28,7 +28,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 @pytest.fixture(scope="module")
 def pretrained(tmp_path_factory):
-    """Folders by width. The wide model has 195 MiB of weights, and training it takes four times that."""
+    """Folders by width. The wide model has 195 MiB of weights, and takes four times that."""
     words = Tokenizer(models.WordLevel(unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     learner = trainers.WordLevelTrainer(vocab_size=512, special_tokens=["?", "</s>"])
