@@ -38,7 +38,15 @@ typedef struct ebb_stretch {
     uint64_t stall_ns;
 } ebb_stretch;
 
+/* The last window that was fetched for a sweep. */
+typedef struct ebb_escort {
+    const void *start; /* the address of its first block, which may be gone */
+    size_t block_count;
+    size_t window_bytes;
+} ebb_escort;
+
 typedef struct ebb_sweeper {
+    ebb_escort escorts[2]; /* for optimizer state, and for gradients */
     pthread_t thread;
     pthread_cond_t wake;
     bool running;
@@ -120,12 +128,22 @@ bool ebb_sweep(ebb_ram *ram, ebb_usage *usage);
 
 bool ebb_may_write_back(const ebb_chunk *chunk);
 
+/* Fetches them together. One that is damaged stays on disk, for its next use to report. */
+void ebb_fetch_mapped(ebb_ram *ram, ebb_chunk *const *chunks, size_t count);
+
 /* Takes out of the process the pages of a chunk that was only read, or is mapped shared. */
 void ebb_shed(ebb_ram *ram, ebb_chunk *chunk);
 
 /* Writes the chunk back once the batch is full. The second function takes care of the rest. */
 void ebb_write_back(ebb_ram *ram, ebb_batch *batch, ebb_chunk *chunk);
 void ebb_write_back_batch(ebb_ram *ram, ebb_batch *batch);
+
+/* escort.c */
+
+bool ebb_may_escort(const ebb_ram *ram, const ebb_chunk *chunk);
+
+/* A sweep has reached this chunk. False if there is no room to fetch it. */
+bool ebb_escort_from(ebb_ram *ram, ebb_chunk *chunk);
 
 /* sweeper.c: the thread that does so between hooks */
 

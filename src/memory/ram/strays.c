@@ -16,13 +16,16 @@ bool ebb_may_write_back(const ebb_chunk *chunk) {
            chunk->block->base.references > 0;
 }
 
-static void fetch_batch(ebb_ram *ram, const ebb_batch *batch) {
-    for (size_t i = 0; i < batch->count; i++) {
-        ebb_defer(ram, ebb_store_start_fetch(&ram->store, batch->chunks[i]));
+void ebb_fetch_mapped(ebb_ram *ram, ebb_chunk *const *chunks, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (chunks[i]->state == EBB_ABSENT) {
+            ebb_defer(ram, ebb_store_start_fetch(&ram->store, chunks[i]));
+        }
     }
-    for (size_t i = 0; i < batch->count; i++) {
-        if (batch->chunks[i]->state == EBB_FETCHING) {
-            ebb_status status = ebb_store_finish_fetch(&ram->store, batch->chunks[i]);
+    ebb_store_dispatch(&ram->store);
+    for (size_t i = 0; i < count; i++) {
+        if (chunks[i]->state == EBB_FETCHING) {
+            ebb_status status = ebb_store_finish_fetch(&ram->store, chunks[i]);
             /* Damage is reported to whoever uses the chunk, which a load does not. */
             ebb_defer(ram, status == EBB_CORRUPT ? EBB_OK : status);
         }
@@ -50,7 +53,7 @@ static void evict_batch(ebb_ram *ram, const ebb_batch *batch) {
 
 /* By way of a fetch, which checks the disk copy: the writer may have computed from it. */
 void ebb_write_back_batch(ebb_ram *ram, ebb_batch *batch) {
-    fetch_batch(ram, batch);
+    ebb_fetch_mapped(ram, batch->chunks, batch->count);
     for (int tries = 0; tries < MOST_TRIES && !ebb_sched_has_failed(&ram->sched); tries++) {
         evict_batch(ram, batch);
     }

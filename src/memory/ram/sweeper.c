@@ -16,6 +16,7 @@
 #define CALM_AFTER_NS (1000 * MILLISECOND_NS)
 #define ABANDONED_AFTER_NS (100 * MILLISECOND_NS)
 #define SLACK_BYTES EBB_MIB
+#define LEAST_SWEPT_BYTES ((size_t)32 << 10)
 #define AHEAD_BYTES (8 * EBB_MIB)
 
 enum {
@@ -117,7 +118,7 @@ static int64_t make_room(ebb_ram *ram) {
 }
 
 static void request(ebb_ram *ram, ebb_chunk *chunk) {
-    if (untouched_bytes(chunk) > 0 && !ebb_store_is_requested(&ram->store, chunk)) {
+    if (chunk->mapping != EBB_UNMAPPED && !ebb_store_is_requested(&ram->store, chunk)) {
         ebb_store_request(&ram->store, chunk);
     }
 }
@@ -127,7 +128,7 @@ static int64_t request_ahead(ebb_ram *ram, int64_t room_bytes) {
     size_t reach = ebb_divide_up(AHEAD_BYTES, ram->store.chunk_bytes);
     for (size_t distance = 1; distance <= reach; distance++) {
         EACH_WATCHED_CHUNK (chunk, ram) {
-            if (!is_active(ram, chunk) ||
+            if (!is_active(ram, chunk) || !ebb_store_is_requested(&ram->store, chunk) ||
                 ebb_piece_index(&chunk->base) + distance >= block->base.piece_count) {
                 continue;
             }
@@ -145,10 +146,23 @@ static int64_t request_ahead(ebb_ram *ram, int64_t room_bytes) {
     return room_bytes;
 }
 
+/* The first chunk that a sweep is in and that can be fetched. A few pages are no sweep. */
+static ebb_chunk *find_escortable(ebb_ram *ram) {
+    EACH_WATCHED_CHUNK (chunk, ram) {
+        if (is_active(ram, chunk) && ebb_may_escort(ram, chunk) &&
+            ebb_presence_bytes(chunk->strays) >= LEAST_SWEPT_BYTES && untouched_bytes(chunk) > 0) {
+            return chunk;
+        }
+    }
+    return NULL;
+}
+
 static void serve_sweeps(ebb_ram *ram) {
+    ebb_chunk *reached = find_escortable(ram);
+    bool escorts = !reached || ebb_escort_from(ram, reached);
     int64_t room_bytes = make_room(ram);
     EACH_WATCHED_CHUNK (chunk, ram) {
-        if (is_active(ram, chunk)) {
+        if (is_active(ram, chunk) && !(escorts && ebb_may_escort(ram, chunk))) {
             request(ram, chunk);
         }
     }
