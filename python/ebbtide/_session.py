@@ -20,7 +20,7 @@ from ._base.tensors import RAM, Activity, Role
 from ._cpu import allocator
 from ._cpu.memory import CpuMemory
 from ._device.memory import DeviceMemory
-from ._hooks import parallel
+from ._hooks import lightning, parallel
 from ._hooks.recompute import Recomputer
 from ._hooks.tracker import Tracker
 from ._pager import paging, recovery
@@ -109,6 +109,7 @@ class Session:
         except BaseException:
             _native.close_session()
             raise
+        lightning.stream_checkpoints()
         self._final_report: Report | None = None
         Session._latest = self
 

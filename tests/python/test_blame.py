@@ -44,6 +44,7 @@ def test_large_activations():
     message = message_of(rows=8192, classes=1024)
     assert "The largest: a result near head (32 MiB)" in message
     assert "smaller micro-batch" in message
+    assert "chunk_loss" not in message
 
 
 def test_memory_that_is_no_tensor():
@@ -62,3 +63,18 @@ def test_an_overshoot_that_raises_nothing_is_explained_in_the_report():
         del passing
     assert "outside PyTorch's large tensors" in session.report().overshoot_cause
     assert session.report().overshoot_cause in str(session.report())
+
+
+def test_logits_point_to_the_sliced_loss():
+    import transformers
+
+    def build(vocabulary, length):
+        config = transformers.GPT2Config(vocab_size=vocabulary, n_embd=8, n_layer=1, n_head=1)
+        tokens = torch.zeros(1, length, dtype=torch.long)
+        return transformers.GPT2LMHeadModel(config), tokens
+
+    model, tokens = build(16, 4)
+    model(tokens, labels=tokens).loss.backward()
+    model, tokens = build(16384, 256)
+    with tight_session(16), pytest.raises(ebbtide.BudgetError, match=r"lm_head.*chunk_loss"):
+        model(tokens, labels=tokens).loss.backward()

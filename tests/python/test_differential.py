@@ -1,4 +1,4 @@
-"""A random training loop gives the same bits under a session as with none.
+"""A random training loop gives the same bits under a session as with none, within its budget.
 
 `DIFFERENTIAL_SEEDS=0:300 pytest` tries seeds 0 to 299, and `DIFFERENTIAL_SEEDS=17` only that one.
 """
@@ -8,7 +8,7 @@ import os
 
 import ebbtide
 import pytest
-from budgets import tight_session
+from budgets import tight_session, within_budget
 from ebbtide._hooks.recompute import planned
 from random_loops import Loop
 
@@ -20,8 +20,11 @@ ROOMS_MIB = (12, 20, 32, 48)
 def run_in_little_room(seed, folder):
     """A budget that is refused gives way to the next."""
     for room_mib in ROOMS_MIB:
-        with contextlib.suppress(ebbtide.BudgetError), tight_session(room_mib) as session:
-            return Loop(seed, folder, session).run(), session.report()
+        session = tight_session(room_mib, margin_mib=24)
+        with contextlib.suppress(ebbtide.BudgetError), session:
+            loop = Loop(seed, folder, session)
+            with within_budget(session):
+                return loop.run(), session.report()
     pytest.fail(f"even {room_mib} MiB of room was refused")
 
 

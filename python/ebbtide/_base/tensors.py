@@ -90,13 +90,18 @@ def is_weight(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Its bytes are in other tensors, as a quantized weight's are. A DTensor does not count, since
+    FSDP and tensor parallelism move its part by themselves."""
+    return hasattr(type(tensor), "__tensor_flatten__") and not is_dtensor(tensor)
+
+
 def inner_tensors(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors, with each that wraps others, as a quantized weight does, replaced by those."""
+    """The tensors, with each wrapper replaced by those that it wraps."""
     found = []
     for tensor in tensors:
         wrapper: Any = tensor
-        # FSDP and tensor parallelism move a DTensor's part by themselves.
-        if hasattr(type(tensor), "__tensor_flatten__") and not is_dtensor(tensor):
+        if is_wrapper(tensor):
             parts = (getattr(tensor, name) for name in wrapper.__tensor_flatten__()[0])
             found += inner_tensors(part for part in parts if isinstance(part, torch.Tensor))
         else:

@@ -31,8 +31,13 @@ def others_have_moved_on() -> bool:
 
 
 def others_are_asleep() -> bool:
-    """None of them is computing, though each may go on at any moment."""
-    return all(_is_asleep(t) for t in threading.enumerate() if t.ident != threading.get_ident())
+    """None of them is computing, though each may go on soon. It waits only a moment."""
+    others = [thread for thread in threading.enumerate() if thread.ident != threading.get_ident()]
+    for _ in range(_LOOKS):
+        if all(map(_is_asleep, others)):
+            return True
+        time.sleep(_PAUSE_SECONDS)
+    return False
 
 
 def _places() -> dict[int, tuple[int, int]]:

@@ -138,7 +138,8 @@ class DeviceMemory:
                     f"{name} is a DTensor. FSDP and tensor parallelism cannot be combined with "
                     "device_memory: they move weights on streams that Ebbtide does not see"
                 )
-            if not (parameter.is_cpu or parameter.is_meta or self._is_here(parameter)):
+            is_here = all(map(self._is_here, inner_tensors([parameter])))
+            if not (parameter.is_cpu or parameter.is_meta or is_here):
                 raise Error(
                     f"{name} is on {parameter.device}, but this session is for {self._device}, "
                     "which was current when it opened: call torch.cuda.set_device() before that"
@@ -248,7 +249,9 @@ class DeviceMemory:
 
     def _adopt_here(self, tensor: torch.Tensor, role: Role, *, is_wrapped: bool) -> None:
         if is_wrapped:  # it is no Parameter, and so is paged on the terms of state
-            self._declare(tensor, Role.OPTIMIZER, id(tensor))
+            block = self._declare(tensor, Role.OPTIMIZER, id(tensor))
+            if block and can_gate(tensor) and not block.is_followed_by(tensor):
+                gate(tensor, block)  # a view, made while the weight was held
         elif role is not Role.OPTIMIZER:
             self._declare(tensor, role, id(tensor))
         elif not block_of(tensor):

@@ -49,16 +49,23 @@ class Blame:
         self._budget_bytes, self._lack_bytes = budget_bytes, total_bytes - budget_bytes
         self._totals: dict[_Kind, int] = dict(zip(_Kind, kind_bytes, strict=True))
         self._names: dict[int, str] = {}
+        self._heads: set[int] = set()
         self._weight_sizes: dict[str, set[int]] = {}
         with torch_private.no_torch_function():
             # The largest last, since its names for a shared part are the whole ones.
             for model in sorted(models, key=lambda model: len(list(model.modules()))):
                 self._learn_names(model)
+        self._logits_bytes = sum(
+            size for kind, key, size in largest if kind == _Kind.ACTIVATION and key in self._heads
+        )
         self._largest = [self._culprit(_Kind(kind), *rest) for kind, *rest in largest if rest[1]]
 
     def _learn_names(self, model: nn.Module) -> None:
         modules = model.named_modules()
         self._names |= {id(module): name or type(module).__name__ for name, module in modules}
+        find_head = getattr(model, "get_output_embeddings", None)  # of transformers' models
+        if find_head and isinstance(head := find_head(), nn.Module):
+            self._heads |= set(map(id, (head, *head.parameters())))
         for name, weight in [*model.named_parameters(), *model.named_buffers()]:
             self._names |= dict.fromkeys(map(id, (weight, *inner_tensors([weight]))), name)
             if not torch.nn.parameter.is_lazy(weight):
@@ -115,6 +122,11 @@ class Blame:
         if is_hopeless:
             return
         if totals[_Kind.ACTIVATION] >= least_bytes:
+            if 2 * self._logits_bytes >= totals[_Kind.ACTIVATION]:
+                yield (
+                    "Most of that is logits, which ebbtide.hf.chunk_loss(model) or "
+                    "`ebbtide run --chunk-loss` would compute in slices."
+                )
             yield (
                 "A smaller micro-batch would need less, and so would keeping fewer results of the "
                 "pass, such as a cache or hidden states."

@@ -2,9 +2,10 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +14,8 @@ from .. import _native
 from .._base import threads, torch_private
 from .._base.compiled import Graphs
 from .._base.errors import BudgetError
-from .._base.tensors import RAM, Role
+from .._base.tensors import RAM, Role, tensors_in
+from .._pager import guard
 from .._pager.memory import Memory
 from .._trace.report import Report
 from .blame import Blame
@@ -32,25 +34,46 @@ class Models:
         self._known.add(model)
 
     def meet(self, model: nn.Module) -> None:
-        """Page the weights of a model that runs without having been attached. They may get new
-        memory, so this waits for a pass at which no other thread is computing."""
-        if model in self._known:
-            return
-        with self._lock, torch_private.no_torch_function():
-            if model in self._known or not threads.others_are_asleep():
-                return
-            check_supported(model)
-            self._graphs.hook(part for part in model.modules() if part is not model)
+        """It is about to run, and has not been attached."""
+        if model not in self._known:
+            with self._lock:
+                if model not in self._known and self._page(model):
+                    self._graphs.hook(part for part in model.modules() if part is not model)
+                    self._known.add(model)
+
+    def load_state(
+        self,
+        stock: Any,
+        model: nn.Module,
+        state_dict: Any,
+        strict: bool = True,
+        assign: bool = False,
+    ) -> Any:
+        """Either side may be mapped from a file, whose pages the copy would bring in for good."""
+        if assign:
+            self._known.discard(model)
+        elif isinstance(state_dict, Mapping):
+            with self._lock:
+                self._page(model, state_dict.values())
+        return stock(model, state_dict, strict, assign)
+
+    def _page(self, model: nn.Module, others: Iterable[object] = ()) -> bool:
+        """Tensors may get new memory, so this is put off while another thread is computing."""
+        if not threads.others_are_asleep():
+            return False
+        check_supported(model)
+        with torch_private.no_torch_function():
             if any(map(is_fully_sharded, model.modules())):
                 self._memory.check_model(model)
-            else:
-                # `torch.func.functional_call` may have put any tensor in a weight's place.
-                weights = [p for p in model.parameters() if isinstance(p, nn.Parameter)]
-                buffers = [buffer for buffer in model.buffers() if not buffer.requires_grad]
-                self._memory.adopt([*weights, *buffers], Role.PARAMETER, may_change_device=False)
-                for weight in filter(self._memory.is_movable, weights):
-                    self._watch_gradient(weight)
-            self._known.add(model)
+                return True
+            # `torch.func.functional_call` may have put any tensor in a weight's place.
+            weights = [p for p in model.parameters() if isinstance(p, nn.Parameter)]
+            rest = [t for t in tensors_in([*model.buffers(), *others]) if not t.requires_grad]
+            unpaged = [t for t in (*weights, *rest) if not guard.is_guarded(t)]
+            self._memory.adopt(unpaged, Role.PARAMETER, may_change_device=False)
+            for weight in filter(self._memory.is_movable, weights):
+                self._watch_gradient(weight)
+        return True
 
     def _blame(self, *, on_device: bool) -> str:
         """What could not move when that memory was furthest over its budget."""

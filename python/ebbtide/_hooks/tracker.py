@@ -20,7 +20,16 @@ from .._base import compiled, torch_private
 from .._base.compiled import Graphs, is_compiled, outside_graphs, untraced
 from .._base.layers import Rule, Swap, own_tensors, pages_itself, runs_unknown_code
 from .._base.patches import replaced
-from .._base.tensors import Activity, Layout, Role, Vigil, inner_tensors, is_weight, plain_type
+from .._base.tensors import (
+    Activity,
+    Layout,
+    Role,
+    Vigil,
+    inner_tensors,
+    is_weight,
+    is_wrapper,
+    plain_type,
+)
 from .._pager import paging
 from .._pager.memory import Memory, Stored
 from .._pager.pager import Pager
@@ -127,9 +136,11 @@ class Tracker(Pager):
             optimizer_hooks.register_optimizer_step_post_hook(untraced(self.steps.after_step)),
         ):
             self.hooks.enter_context(handle)
-        self.hooks.enter_context(
-            replaced(torch.optim.Optimizer, "load_state_dict", self.steps.load_state)
-        )
+        for owner, load_state in (
+            (nn.Module, self.models.load_state),
+            (torch.optim.Optimizer, self.steps.load_state),
+        ):
+            self.hooks.enter_context(replaced(owner, "load_state_dict", load_state))
         StockSteps(self, self.hooks)
         Keepers(self._keep, self._give_back, self.hooks)
         saving_hooks.let_transforms_pass(self.hooks)
@@ -339,6 +350,8 @@ class Tracker(Pager):
         with torch_private.no_torch_function():
             (current or originals).let_go()
             self.pending.finish_for((tensor,))
+            if is_wrapper(tensor) and is_weight(tensor):  # it is kept as it is, and its parts move
+                self.memory.adopt([tensor], Role.PARAMETER, may_change_device=False)
             saved = SavedTensor(tensor, self._drop_or_store(tensor, current), originals)
         if not current:
             originals.let_go(of_all=True)
@@ -408,7 +421,7 @@ class Tracker(Pager):
                 torch_private.push_saving_hooks(*self._saving_hooks)
             if saved.is_second_order:
                 self._waiting.page_those_of_this_node()
-            if hasattr(type(tensor), "__tensor_flatten__") and not self.is_resting:
+            if is_wrapper(tensor) and not self.is_resting:
                 self.backward.keep_for_this_node([self.hold(inner_tensors([tensor]))])
         return tensor
 

@@ -4,7 +4,7 @@ import copy
 import functools
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from .._base.tensors import Role, is_movable
 from .._checkpoint import _progress, _restore, _storage_errors
 from .._checkpoint.folder import Entry, Manifest
 from .._checkpoint.meeting import Meeting
@@ -25,7 +24,7 @@ from .._checkpoint.saved import SavedPart
 from .._checkpoint.stream import copy_in_slices
 from .._checkpoint.tensor_file import DTYPES, Seal, Spec, TensorFile, parsing
 from .._checkpoint.tree import Stored, identity
-from .._pager import paging, recovery
+from .._pager import recovery
 from . import _seals
 from ._conversion import Conversion
 
@@ -81,33 +80,6 @@ def load(folder: Path, model: nn.Module) -> bool:
             _copy([folder / file for file in files], conversion)
         model.load_state_dict(state)  # for its hooks, and for extra state
     return True
-
-
-def load_state_in_slices(
-    stock: Callable[..., Any],
-    module: nn.Module,
-    state_dict: Mapping[str, Any],
-    strict: bool = True,
-    assign: bool = False,
-) -> Any:
-    """`load_state_dict` for state that other code has read, usually by mapping a file."""
-    if assign or not paging.pager:
-        return stock(module, state_dict, strict, assign)
-    recovery.finish_or_abandon_updates()
-    state: Any = copy.copy(state_dict)  # with its metadata
-    pairs = {
-        name: (target, source.detach())
-        for name, target in module.state_dict(keep_vars=True).items()
-        if is_movable(source := state.get(name))
-        and is_movable(target)
-        and source.shape == target.shape
-        and identity(source) != identity(target)
-    }
-    paging.adopt([source for _, source in pairs.values()], Role.PARAMETER)  # the file's pages go
-    for name, (target, source) in pairs.items():
-        copy_in_slices(target.detach(), source)
-        state[name] = target  # PyTorch skips copying a tensor onto itself
-    return stock(module, state, strict, assign)
 
 
 def _weight_files(folder: Path, sealed: dict[str, Seal]) -> list[str]:

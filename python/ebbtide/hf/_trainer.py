@@ -3,8 +3,8 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from .. import _checkpoint
 from .._base.errors import Error
 from .._base.ranks import is_dtensor
 from .._optim.adamw import AdamW
-from .._pager import paging
+from .._pager import recovery
 from .._pager.policy import Policy
 from .._session import Session
 from . import _chunk_loss, _loading, _saving
@@ -206,11 +206,9 @@ class Trainer(transformers.Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         model = self._bare_model
-        if self.args.should_save and _saves_its_state_dict(model):
-            saving = _saving.streaming(Path(output_dir or self.args.output_dir or ""), model)
-        else:
-            saving = _room_for_adapter(model)
-        with saving:
+        streams = self.args.should_save and _saves_its_state_dict(model)
+        folder = Path(output_dir or self.args.output_dir or "")
+        with _saving.streaming(folder, model) if streams else nullcontext():
             super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -240,11 +238,10 @@ class Trainer(transformers.Trainer):
         if seals.version == 1:  # whatever the subclass saved, this file has the whole model
             _loading.load_version_1(Path(folder), seals.files[0], self._bare_model)
             return
+        recovery.finish_or_abandon_updates()
         with (
             replaced(transformers.Trainer, "_load_from_checkpoint", _resume_in_place),
             replaced(transformers.Trainer, "_load_best_model", _load_best_in_place),
-            replaced(nn.Module, "load_state_dict", _loading.load_state_in_slices),
-            _room_for_adapter(self._bare_model),
         ):
             load_as_inherited()
 
@@ -324,13 +321,3 @@ def _saves_its_state_dict(model: nn.Module) -> bool:
     if any(map(is_dtensor, model.parameters())):
         return False
     return not _has_adapter(model) and getattr(model, "hf_quantizer", None) is None
-
-
-@contextmanager
-def _room_for_adapter(model: nn.Module) -> Iterator[None]:
-    """PEFT saves and loads an adapter whole, so it is fetched, and room is left for its file."""
-    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
-    with paging.resident(*(trained if _has_adapter(model) else ()), write=True):
-        if paging.pager:
-            paging.pager.memory.vacate()
-        yield

@@ -44,7 +44,7 @@ static int64_t free_bytes(ebb_ram *ram) {
     if (ebb_os_process_usage(&ram->store.process, &usage) != EBB_OK) {
         return 0;
     }
-    size_t taken_bytes = usage.resident_bytes - (ram->sched.training ? 0 : usage.file_bytes);
+    size_t taken_bytes = usage.resident_bytes;
     EACH_WATCHED_CHUNK (chunk, ram) {
         bool is_promised = is_active(ram, chunk) || ebb_store_is_requested(&ram->store, chunk);
         taken_bytes += is_promised ? untouched_bytes(chunk) : 0;
@@ -97,7 +97,8 @@ static void shrink_pool(ebb_ram *ram, size_t size_bytes) {
 }
 
 /* Returns what is free, apart from one chunk for writing back. Evicting is the last resort, since
- * the sweep may be on its way to those very chunks. */
+ * the sweep may be on its way to those very chunks. Until a model runs, mere pages of files are no
+ * reason for it. */
 static int64_t make_room(ebb_ram *ram) {
     ebb_pages *pages = &ram->store.pages;
     int64_t chunk_bytes = (int64_t)ram->store.chunk_bytes;
@@ -110,7 +111,7 @@ static int64_t make_room(ebb_ram *ram) {
         clear_behind(ram);
         room_bytes = free_bytes(ram) - chunk_bytes;
     }
-    if (room_bytes < 0) {
+    if (room_bytes < 0 && (ram->sched.training || ram->store.watchlist.known.own_bytes > 0)) {
         shrink_pool(ram, (size_t)-room_bytes + AHEAD_BYTES);
         room_bytes = free_bytes(ram) - chunk_bytes;
     }

@@ -1,4 +1,5 @@
-"""A random training loop gives the same bits on a device under a session as with none.
+"""A random training loop gives the same bits on a device under a session as with none, and
+PyTorch never reserves more than the budget.
 
 `DIFFERENTIAL_SEEDS` chooses seeds as it does for test_differential.py.
 """
@@ -10,6 +11,7 @@ import os
 import ebbtide
 import pytest
 import random_models
+import torch
 from ebbtide._device import memory
 from ebbtide._hooks.recompute import planned
 from gpu_training import open_session
@@ -17,7 +19,9 @@ from random_loops import Loop
 from test_differential import SEEDS
 from torch import nn
 
-BUDGETS_MIB = (16, 24, 48, 96, 192)
+#: A smaller budget would cap only what is allocated, so a tensor takes up this much of it.
+BALLAST_MIB = 160
+BUDGETS_MIB = [BALLAST_MIB + room for room in (64, 80, 96, 128, 192)]
 IS_CHOSEN = "DIFFERENTIAL_SEEDS" in os.environ
 
 
@@ -25,7 +29,9 @@ def run_in_little_room(seed, folder):
     """A budget that is refused gives way to the next."""
     for budget_mib in BUDGETS_MIB:
         gc.collect()
+        torch.cuda.empty_cache()
         with contextlib.suppress(ebbtide.BudgetError), open_session(budget_mib << 20) as session:
+            _ballast = torch.empty(BALLAST_MIB << 20, dtype=torch.uint8, device="cuda")
             return Loop(seed, folder, session, "cuda").run(), session.report().device
     pytest.fail(f"even {budget_mib} MiB was refused")
 
@@ -47,3 +53,4 @@ def test_a_session_changes_no_bit(seed, disk_folder, monkeypatch):
     for (event, seen), (_, seen_with_no_session) in zip(got, wanted, strict=True):
         assert seen == seen_with_no_session, f"{event} differs first, of {list(dict(wanted))}"
     assert report.to_host_bytes > 0
+    assert BALLAST_MIB << 20 < report.peak_reserved_bytes <= report.budget_bytes
