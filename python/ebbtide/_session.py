@@ -1,5 +1,6 @@
 """A memory budget for the whole process."""
 
+import atexit
 import contextlib
 import functools
 import os
@@ -32,6 +33,7 @@ from ._trace.picture import write_picture
 from ._trace.report import Report
 from ._trace.trace import unpacked
 
+_EXIT_BYTES = 96 << 20
 _ENGINES = {"auto": 0, "io_uring": 1, "threads": 2}
 
 
@@ -284,4 +286,11 @@ def _detach() -> None:
     paging.pager = None
 
 
+def _make_room_for_exit() -> None:
+    """As the libraries shut down, they page in code that has not run so far."""
+    with contextlib.suppress(Error):
+        _native.vacate(_EXIT_BYTES)
+
+
+atexit.register(_make_room_for_exit)
 os.register_at_fork(before=recovery.finish_changes, after_in_child=_detach)
