@@ -158,9 +158,21 @@ static ebb_chunk *find_escortable(ebb_ram *ram) {
     return NULL;
 }
 
+/* The pool's limit is from the last hook, and knows nothing of the stray pages since. */
+static bool escort(ebb_ram *ram, ebb_chunk *reached) {
+    ebb_pages *pages = &ram->store.pages;
+    size_t reserve_bytes = ram->budget.margin_bytes / 2;
+    if (ebb_presence_bytes(ram->store.watchlist.known) > reserve_bytes) {
+        clear_behind(ram);
+    }
+    int64_t most_bytes = (int64_t)pages->held_bytes + free_bytes(ram) - (int64_t)reserve_bytes;
+    pages->limit_bytes = ebb_min(pages->limit_bytes, most_bytes > 0 ? (size_t)most_bytes : 0);
+    return ebb_escort_from(ram, reached);
+}
+
 static void serve_sweeps(ebb_ram *ram) {
     ebb_chunk *reached = find_escortable(ram);
-    bool escorts = !reached || ebb_escort_from(ram, reached);
+    bool escorts = !reached || escort(ram, reached);
     int64_t room_bytes = make_room(ram);
     EACH_WATCHED_CHUNK (chunk, ram) {
         if (is_active(ram, chunk) && !(escorts && ebb_may_escort(ram, chunk))) {
