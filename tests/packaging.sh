@@ -1,32 +1,23 @@
 #!/bin/sh
-# Installs a built wheel, and then the committed tree by its git URL, and trains with each from
-# outside the checkout. $1 is a Python that has the dependencies, which are borrowed to save time.
+# Installs a built wheel, and then the committed tree by its git URL, and with each runs the README's
+# example outside the checkout. $1 is a Python whose dependencies are borrowed, to save time.
 set -eu
 python=$(cd "$(dirname "$1")" && pwd)/$(basename "$1")
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
+cp "$checkout/examples/train.py" "$checkout/examples/opticks.txt" .
 
 install_and_train() {
     rm -rf site
     "$python" -m pip install --quiet --no-deps --target site "$1"
-    PYTHONPATH=$scratch/site "$python" - "$scratch/site" <<'PYTHON'
-import sys, torch, ebbtide
-
-assert ebbtide.__file__.startswith(sys.argv[1]), ebbtide.__file__
-with ebbtide.Session("100%") as session:
-    model = torch.nn.Linear(512, 512)
-    optimizer = ebbtide.AdamW(model.parameters())
-    session.attach(model, optimizer, policy=ebbtide.Policy(optimizer_offload="all"))
-    losses = []
-    for _ in range(3):
-        optimizer.zero_grad()
-        losses.append(model(torch.ones(512)).sum())
-        losses[-1].backward()
-        optimizer.step()
-    assert losses[2] < losses[0] and session.report().written_bytes > 0
-PYTHON
+    export PYTHONPATH="$scratch/site"
+    "$python" -c 'import ebbtide; print(ebbtide.__file__)' | grep -q "^$scratch/site/"
+    site/bin/ebbtide run train.py --text opticks.txt --width 128 --depth 1 --steps 3 2>report ||
+        { cat report; exit 1; }
+    grep -q "in 3 steps" report
+    unset PYTHONPATH
     echo "installed and trained: $1"
 }
 
