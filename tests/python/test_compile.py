@@ -81,7 +81,7 @@ def warmed_up(make_model):
     [
         pytest.param(eager, None, {}, marks=pytest.mark.thorough),
         (in_place, "inductor", {}),
-        (wrapped, demanding_its_inputs, {}),
+        pytest.param(wrapped, demanding_its_inputs, {}, marks=pytest.mark.thorough),
         pytest.param(by_forward, demanding_its_inputs, {}, marks=pytest.mark.thorough),
         (in_place, demanding_its_inputs, {"block": encoder_layer}),
     ],

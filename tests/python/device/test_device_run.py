@@ -14,6 +14,7 @@ from test_stacks import pretrained  # noqa: F401
 pytestmark = pytest.mark.thorough
 
 ON_THE_RIG = ("-c", "import rig; rig.main()")
+OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
 RUN = (*ON_THE_RIG, "-m", "ebbtide", "run")
 
 
@@ -21,7 +22,7 @@ def test_a_stock_trainer_with_a_model_that_is_larger_than_the_gpu(pretrained, tm
     def train(folder, *launch, **variables):
         for steps in (2, 4):
             script = [EXAMPLES / "stacks/trainer.py", tmp_path / folder, "--model", pretrained[512]]
-            outcome = succeeded(python(*launch, *script, "--steps", steps, **variables))
+            outcome = succeeded(python(*launch, *script, "--steps", steps, **OFFLINE, **variables))
         return outcome, load_file(tmp_path / folder / "final/model.safetensors")
 
     _, wanted = train("plain", *ON_THE_RIG)
