@@ -62,6 +62,9 @@ WORKLOADS = {
         slow_disk_mib=768,
     ),
     "llama-2b": Workload("llama", _decoder(2048, 5632, 37, 32000), (2560,)),
+    "big-vocabulary": Workload(
+        "llama", _decoder(512, 1408, 8, 151936) | {"tie_word_embeddings": True}, (1100,)
+    ),
     "mixtral-400m": Workload("mixtral", _decoder(768, 1536, 12, 8192), (1024,)),
 }
 
@@ -88,6 +91,8 @@ class Setup:
     in_backward: bool = False  # which rules out clipping
     state_bits: int = 32
     on_slow_disk: bool = False
+    stock: bool = False  # PyTorch's optimizer and clipping, in a session
+    chunk_loss: bool = False
 
     @property
     def trains_as_plain(self) -> bool:

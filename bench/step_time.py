@@ -10,6 +10,7 @@ cache is measured for the whole machine.
 
 import argparse
 import statistics
+from dataclasses import replace
 
 from runs import DEFAULT_FOLDER, WARM_UP_STEPS, Job, Outcome, run
 from setups import PLAIN, WORKLOADS, Setup, budgeted
@@ -32,6 +33,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("model", choices=WORKLOADS)
     parser.add_argument("--allow-mib", type=int, required=True)
     parser.add_argument("--overlap", action="store_true")
+    parser.add_argument("--stock", action="store_true", help="keep plain's optimizer and clipping")
+    parser.add_argument("--chunk-loss", action="store_true", help="compute the loss in slices")
     parser.add_argument("--folder", default=DEFAULT_FOLDER, help="for swap files")
     parser.add_argument("--steps", type=int, default=5, help=f"the first {WARM_UP_STEPS} warm up")
     parser.add_argument("--rounds", type=int, default=1)
@@ -47,9 +50,9 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    ratios = []
+    ratios, variant = [], {"stock": options.stock, "chunk_loss": options.chunk_loss}
     for _ in range(options.rounds):
-        ours = budgeted(options.allow_mib, overlap=options.overlap)
+        ours = replace(budgeted(options.allow_mib, overlap=options.overlap), **variant)
         paged, *rivals = measure([ours] if options.alone else [ours, PLAIN], options)
         write_rate, read_rate = paged.disk_write_rate / 1e9, paged.disk_read_rate / 1e9
         print(f"the disk writes {write_rate:.1f} GB/s, and reads {read_rate:.1f} GB/s")
@@ -61,7 +64,7 @@ def main() -> None:
         each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
         print(f"step time against plain: {statistics.median(ratios):.2f}x (rounds: {each})")
     if options.verify:
-        (resident,) = measure([Setup("no session", "ebbtide")], options)
+        (resident,) = measure([Setup("no session", "ebbtide", **variant)], options)
         if (paged.losses, paged.weights) != (resident.losses, resident.weights):
             raise SystemExit("the budget changed the results")
         print("losses and weights are identical to those with no session")

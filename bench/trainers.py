@@ -106,9 +106,10 @@ def make_trainer(
         model.gradient_checkpointing_enable({"use_reentrant": job.setup.system == "deepspeed"})
     if job.setup.system == "deepspeed":
         return with_deepspeed(model, job, folder)
-    return (
-        with_pytorch(model) if job.setup.system == "pytorch" else with_ebbtide(model, job, session)
-    )
+    if job.setup.chunk_loss:
+        ebbtide.hf.chunk_loss(model)
+    is_stock = job.setup.system == "pytorch" or job.setup.stock
+    return with_pytorch(model) if is_stock else with_ebbtide(model, job, session)
 
 
 def take_steps(

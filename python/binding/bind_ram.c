@@ -25,7 +25,9 @@ static PyObject *available_memory(PyObject *Py_UNUSED(module), PyObject *argumen
     size_t rank_count = 1;
     size_t size_bytes = 0;
     EBB_PARSE("O&", ebb_py_size, &rank_count)
-    return EBB_CALL(ebb_ram_available_bytes(rank_count, &size_bytes)) ? PyLong_FromSize_t(size_bytes) : NULL;
+    return EBB_CALL(ebb_ram_available_bytes(rank_count, &size_bytes))
+               ? PyLong_FromSize_t(size_bytes)
+               : NULL;
 }
 
 static PyObject *open_session(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -97,8 +99,10 @@ static PyObject *sum_squares(PyObject *Py_UNUSED(module), PyObject *arguments) {
                : NULL;
 }
 
-PyMethodDef ebb_py_ram_methods[] = {
-    EBB_METHOD(hook),           EBB_METHOD(hook_call_count), EBB_METHOD(memory_limit), EBB_METHOD(available_memory),
-    EBB_METHOD(open_session),   EBB_METHOD(close_session),   EBB_METHOD(declare),
-    EBB_METHOD(make),           EBB_METHOD(vacate),          EBB_METHOD(is_crowded),
-    EBB_METHOD(gradient_ready), EBB_METHOD(sum_squares),     {NULL, NULL, 0, NULL}};
+PyMethodDef ebb_py_ram_methods[] = {EBB_METHOD(hook),           EBB_METHOD(hook_call_count),
+                                    EBB_METHOD(memory_limit),   EBB_METHOD(available_memory),
+                                    EBB_METHOD(open_session),   EBB_METHOD(close_session),
+                                    EBB_METHOD(declare),        EBB_METHOD(make),
+                                    EBB_METHOD(vacate),         EBB_METHOD(is_crowded),
+                                    EBB_METHOD(gradient_ready), EBB_METHOD(sum_squares),
+                                    {NULL, NULL, 0, NULL}};

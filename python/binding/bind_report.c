@@ -84,9 +84,9 @@ static PyObject *blame(PyObject *Py_UNUSED(module), PyObject *arguments) {
         }
         Py_XDECREF(item);
     }
-    return Py_BuildValue("KKK(KKKKK)N", (count)got.blame.total_bytes, (count)got.blame.other_bytes, (count)got.blame.grown_bytes,
-                         (count)kinds[0], (count)kinds[1], (count)kinds[2], (count)kinds[3],
-                         (count)kinds[4], largest);
+    return Py_BuildValue("KKK(KKKKK)N", (count)got.blame.total_bytes, (count)got.blame.other_bytes,
+                         (count)got.blame.grown_bytes, (count)kinds[0], (count)kinds[1],
+                         (count)kinds[2], (count)kinds[3], (count)kinds[4], largest);
 }
 
 static PyObject *room_bytes(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -96,5 +96,8 @@ static PyObject *room_bytes(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return PyLong_FromSize_t(size_bytes);
 }
 
-PyMethodDef ebb_py_report_methods[] = {
-    EBB_METHOD(last_step), EBB_METHOD(report), EBB_METHOD(blame), EBB_METHOD(room_bytes), {NULL, NULL, 0, NULL}};
+PyMethodDef ebb_py_report_methods[] = {EBB_METHOD(last_step),
+                                       EBB_METHOD(report),
+                                       EBB_METHOD(blame),
+                                       EBB_METHOD(room_bytes),
+                                       {NULL, NULL, 0, NULL}};

@@ -57,7 +57,7 @@ typedef struct ebb_block {
     bool is_mappable;  /* optimizer state that the virtual mode leaves in host memory */
     size_t references; /* by its owner, holds, saved ranges and jobs */
     uint64_t name;     /* what the plan calls it: the same in every step */
-    uint64_t key;      /* a live one's from its identity, else the scheduler's `place` at its start */
+    uint64_t key; /* a live one's from its identity, else the scheduler's `place` at its start */
     size_t size_bytes;
     size_t piece_bytes; /* of all but the last */
     size_t piece_count;

@@ -69,7 +69,9 @@ def assert_nothing_left_behind():
     assert torch.is_grad_enabled()
 
 
-@pytest.mark.parametrize("mode", ["no session", pytest.param("session", marks=pytest.mark.thorough), "overlap"])
+@pytest.mark.parametrize(
+    "mode", ["no session", pytest.param("session", marks=pytest.mark.thorough), "overlap"]
+)
 def test_an_interrupted_step_is_whole_or_not_taken(mode):
     with contextlib.nullcontext() if mode == "no session" else ebbtide.Session("100%") as session:
         job = Job(session, policy=EVERYTHING, overlap=mode == "overlap").train([0])

@@ -180,7 +180,13 @@ def test_bf16_with_master_weights_and_amsgrad(overlap):
     assert_all_paged(paged.report)
 
 
-@pytest.mark.parametrize("stock", [torch.optim.AdamW, pytest.param(partial(torch.optim.SGD, momentum=0.9), marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "stock",
+    [
+        torch.optim.AdamW,
+        pytest.param(partial(torch.optim.SGD, momentum=0.9), marks=pytest.mark.thorough),
+    ],
+)
 def test_stock_optimizers_and_stock_clipping(stock):
     report = assert_same_as_resident(
         heavy_model, light_pass, room_mib=ROOM_MIB, make_optimizer=stock

@@ -71,10 +71,10 @@ static void note_blame(ebb_device *device, size_t unmovable_bytes) {
     blame->total_bytes = unmovable_bytes + budget->stretch_fixed_bytes;
     blame->kind_bytes[EBB_MADE_BETWEEN_PASSES] = idle_bytes;
     blame->kind_bytes[kind] += ebb_excess(before_bytes, idle_bytes);
-    ebb_blame_add(blame, (ebb_culprit){device->sched.activity == EBB_IDLE ? EBB_MADE_BETWEEN_PASSES
-                                                                          : kind,
-                                       budget->stretch_place,
-                                       unmovable_bytes - ebb_max(before_bytes, idle_bytes)});
+    ebb_blame_add(blame,
+                  (ebb_culprit){device->sched.activity == EBB_IDLE ? EBB_MADE_BETWEEN_PASSES : kind,
+                                budget->stretch_place,
+                                unmovable_bytes - ebb_max(before_bytes, idle_bytes)});
 }
 
 void ebb_device_end_stretch(ebb_device *device) {

@@ -35,8 +35,9 @@ void ebb_note_blame(ebb_ram *ram, size_t total_bytes, size_t other_bytes) {
     }
     budget->blamed_bytes = total_bytes;
     ebb_blame *blame = &ram->sched.blame;
-    *blame = (ebb_blame){.total_bytes = total_bytes, .other_bytes = other_bytes,
- .grown_bytes = ebb_excess(other_bytes, budget->first_other_bytes)};
+    *blame = (ebb_blame){.total_bytes = total_bytes,
+                         .other_bytes = other_bytes,
+                         .grown_bytes = ebb_excess(other_bytes, budget->first_other_bytes)};
     EBB_EACH_STORED_BLOCK (block, &ram->store) {
         ebb_blame_add(blame, (ebb_culprit){kind_of(block), block->base.key, fixed_bytes(block)});
     }

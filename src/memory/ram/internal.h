@@ -16,7 +16,7 @@ typedef struct ebb_budget {
     size_t first_step_bytes; /* kept free as well, until the libraries have shown what they take */
     size_t scratch_bytes; /* the most that a library took from the C heap at once, in this step */
     size_t prior_scratch_bytes;
-    size_t other_bytes;      /* the process apart from the pool, as last seen */
+    size_t other_bytes; /* the process apart from the pool, as last seen */
     size_t first_other_bytes;
     size_t other_peak_bytes; /* inside the model, in this step */
     size_t other_prior_peak_bytes;

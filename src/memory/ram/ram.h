@@ -28,8 +28,8 @@ typedef struct ebb_ram_options {
     ebb_queue_options disk;
 } ebb_ram_options;
 
-/* What this process holds that is no file's, and its part of what the machine or its container could
- * still give to so many ranks. */
+/* What this process holds that is no file's, and its part of what the machine or its container
+ * could still give to so many ranks. */
 ebb_status ebb_ram_available_bytes(size_t rank_count, size_t *size_bytes);
 
 ebb_status ebb_ram_create(ebb_ram **ram);

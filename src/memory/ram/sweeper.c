@@ -23,7 +23,7 @@ enum {
     SEARCHED_CHUNKS = 256 /* in one turn */
 };
 
-#define EACH_WATCHED_CHUNK(chunk, ram)                                       \
+#define EACH_WATCHED_CHUNK(chunk, ram)                                         \
     EBB_EACH (ebb_ram_block, block, (ram)->store.watchlist.blocks, watch_link) \
         EBB_EACH_CHUNK (chunk, block)
 
@@ -252,8 +252,9 @@ static uint64_t take_turn(ebb_ram *ram) {
     if (now_ns < self->latest_ns + BUSY_FOR_NS) {
         return BUSY_PAUSE_NS;
     }
-    bool is_roused = now_ns < self->latest_ns + CALM_AFTER_NS ||
-                     (now_ns < self->roused_ns + CALM_AFTER_NS && !ebb_sched_is_inside(&ram->sched));
+    bool is_roused =
+        now_ns < self->latest_ns + CALM_AFTER_NS ||
+        (now_ns < self->roused_ns + CALM_AFTER_NS && !ebb_sched_is_inside(&ram->sched));
     return is_roused ? SHORT_PAUSE_NS : LONG_PAUSE_NS;
 }
 

@@ -80,9 +80,9 @@ typedef struct ebb_chunk {
     void *landing;
     ebb_link write_link;
 
-    bool is_escorted;    /* fetched ahead of a sweep, to leave again behind it */
-    ebb_presence strays; /* as last seen, while its block is watched */
-    uint64_t stray_ns;   /* when they were last seen to grow, or it was requested */
+    bool is_escorted;     /* fetched ahead of a sweep, to leave again behind it */
+    ebb_presence strays;  /* as last seen, while its block is watched */
+    uint64_t stray_ns;    /* when they were last seen to grow, or it was requested */
     uint64_t request_era; /* the store's `cache_era`, if its copy is wanted in the page cache */
 } ebb_chunk;
 

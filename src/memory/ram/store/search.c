@@ -1,6 +1,7 @@
 /* The kernel tells that the process has grown, but not where, and asking about a chunk takes a
- * system call. A sweep mostly goes from a block to one that was made just before or after it. So the
- * search begins at the trails, and goes through all blocks only if that does not explain enough. */
+ * system call. A sweep mostly goes from a block to one that was made just before or after it. So
+ * the search begins at the trails, and goes through all blocks only if that does not explain
+ * enough. */
 #include <string.h>
 
 #include "memory/ram/store/store.h"

@@ -35,7 +35,7 @@ typedef struct ebb_store {
     ebb_list blocks;
     ebb_list kept_files;
     size_t mapped_count; /* chunks that show their copy */
-    size_t shared_bytes;  /* of this session's chunks that are mapped shared */
+    size_t shared_bytes; /* of this session's chunks that are mapped shared */
 
     ebb_queue *queue; /* NULL while closed */
     ebb_space space;
@@ -48,8 +48,8 @@ typedef struct ebb_store {
     ebb_watchlist watchlist;
     bool throttles_shared; /* chunks that are mapped shared have no read-ahead either */
     uint64_t cache_era;    /* from 1, a new one each time that the page cache is dropped */
-    bool cache_suspect; /* stray pages lost their mapping, and may be left in the page cache */
-    bool cache_dirty;   /* the same for a shared mapping, which may have been written to */
+    bool cache_suspect;    /* stray pages lost their mapping, and may be left in the page cache */
+    bool cache_dirty;      /* the same for a shared mapping, which may have been written to */
 } ebb_store;
 
 #define EBB_EACH_STORED_BLOCK(block, store)                                                       \
