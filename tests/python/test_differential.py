@@ -10,10 +10,11 @@ import ebbtide
 import pytest
 from budgets import tight_session, within_budget
 from ebbtide._hooks.recompute import planned
-from random_loops import Loop
+from random_loops import SEEDS_PER_DECK, Loop
 
 FIRST, _, END = os.environ.get("DIFFERENTIAL_SEEDS", "0:6").partition(":")
 SEEDS = range(int(FIRST), int(END or int(FIRST) + 1))
+IS_CHOSEN = "DIFFERENTIAL_SEEDS" in os.environ
 ROOMS_MIB = (12, 20, 32, 48)
 
 
@@ -28,7 +29,13 @@ def run_in_little_room(seed, folder):
     pytest.fail(f"even {room_mib} MiB of room was refused")
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(s, marks=[] if IS_CHOSEN or s < SEEDS_PER_DECK else pytest.mark.thorough)
+        for s in SEEDS
+    ],
+)
 def test_a_session_changes_no_bit(seed, disk_folder, monkeypatch):
     if seed % 2:  # so that the plan recomputes all that it can
         monkeypatch.setattr(planned, "_time_ns", lambda work, _: work() is None)

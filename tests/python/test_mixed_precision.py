@@ -79,7 +79,12 @@ def test_checkpointing_and_autocast(reentrant, autocast):
 
 @pytest.mark.parametrize(
     ("clipping", "overlap", "set_to_none"),
-    [("ours", False, True), ("ours", True, False), ("stock", True, True), (None, False, True)],
+    [
+        ("ours", False, True),
+        ("ours", True, False),
+        ("stock", True, True),
+        pytest.param(None, False, True, marks=pytest.mark.thorough),
+    ],
 )
 def test_a_grad_scaler_skips_a_step(clipping, overlap, set_to_none):
     def loop(model, optimizer):

@@ -154,3 +154,51 @@ def test_the_example_gives_its_weights_in_a_quarter_of_the_memory(tmp_path):
     assert paged.stdout == plain.stdout
     assert is_same(got, wanted)
     assert paged.peak_bytes <= budget_bytes
+
+
+@pytest.mark.thorough
+def test_the_loss_in_slices(tmp_path):
+    source = """
+        import torch, transformers
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(vocab_size=64, n_embd=8, n_layer=1, n_head=1)
+        tokens = torch.randint(64, (2, 8))
+        output = transformers.GPT2LMHeadModel(config)(tokens, labels=tokens)
+        print(output.loss.item(), torch.is_tensor(output.logits))
+    """
+    script = write(tmp_path / "s.py", source)
+    wanted, _ = succeeded(python(script)).stdout.split()
+    loss, has_logits = succeeded(ebbtide_run("--chunk-loss", script)).stdout.split()
+    assert (float(loss), has_logits) == (pytest.approx(float(wanted), abs=1e-5), "False")
+
+
+@pytest.mark.thorough
+def test_two_ranks_under_torchrun(tmp_path):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        torch.manual_seed(dist.get_rank())
+        layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
+        model = torch.nn.parallel.DistributedDataParallel(layers)
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(3):
+            model(torch.randn(4, 256)).square().mean().backward()
+            optimizer.step()
+        if dist.get_rank() == 0:
+            print([weight.double().sum().item() for weight in model.parameters()])
+        dist.destroy_process_group()
+    """
+    write(tmp_path / "job.py", source)
+    torchrun = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    )
+    wanted = succeeded(python(*torchrun, "-m", "job", cwd=tmp_path))
+    got = succeeded(
+        python(*torchrun, "-m", "ebbtide", "run", "--memory", "40%", "-m", "job", cwd=tmp_path)
+    )
+    assert got.stdout == wanted.stdout != ""
+    assert got.stderr.count("in 3 steps") == 1

@@ -53,6 +53,7 @@ def test_a_read_only_folder_is_named(run_script):
     # Root may write anywhere, so this runs as nobody.
     run_script("""
         import os, pytest, ebbtide
+        ebbtide.Session  # which loads PyTorch, while its files may still be read
         if os.geteuid() == 0:
             os.seteuid(65534)
         with pytest.raises(ebbtide.StorageError, match=r"/usr.*(read-only|Permission denied)"):
@@ -152,7 +153,7 @@ BUDGET_SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("overlap", [pytest.param(False, marks=pytest.mark.thorough), True])
 def test_an_impossible_budget_names_one_that_works_and_is_near_the_least(run_script, overlap):
     refusal = run_script(BUDGET_SCRIPT, "128MiB", overlap)
     named_mib = int(re.match(r'step 0: .*memory="(\d+)MiB"', refusal)[1])

@@ -7,6 +7,7 @@ import pytest
 import torch
 from budgets import MIB, tight_session, within_budget
 from ebbtide._hooks import stock_steps
+from fault_helpers import damage_swap_space, files_limited_to
 from torch import nn, optim
 from training import assert_same_tensors
 
@@ -148,6 +149,40 @@ def test_hooks_and_the_closure_run_once_and_see_all_parameters(monkeypatch):
         assert optimizer.step(lambda: note("closure")() or differentiate(model) * 0 + 7) == 7
         schedule.step()
     assert seen == [("before", 3), ("closure", 3), ("after", 3)]
+
+
+def test_a_full_disk_lets_the_step_finish_and_is_raised_by_the_next_pass(disk_folder):
+    def first_step(session):
+        model = layers(8, 512)
+        optimizer = optim.Adam(model.parameters())
+        differentiate(model)
+        with files_limited_to(1 if session else 2**40):
+            optimizer.step()
+        return model
+
+    wanted = first_step(None).state_dict()
+    with tight_session(24, path=disk_folder) as session:
+        model = first_step(session)
+        with pytest.raises(ebbtide.StorageError, match="Nothing was lost"):
+            differentiate(model)
+    assert_same_tensors(model.state_dict(), wanted)
+
+
+def test_damage_stops_the_step_and_only_a_load_lets_training_go_on(disk_folder, tmp_path):
+    with tight_session(16, path=disk_folder):
+        model = layers(24, 512)
+        optimizer = optim.SGD(model.parameters())
+        ebbtide.save(tmp_path, model, optimizer)
+        differentiate(model)
+        damage_swap_space(disk_folder)
+        with pytest.raises(ebbtide.StorageError, match="damaged on disk"):
+            optimizer.step()
+        with pytest.raises(ebbtide.Error, match="half done"):
+            optimizer.step()
+        model.zero_grad()
+        ebbtide.load(tmp_path, model, optimizer)
+        got = train(model, optimizer, steps=0)
+    assert_same_tensors(got, layers(24, 512).state_dict())
 
 
 def in_turn(model, optimizers):

@@ -8,7 +8,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from .._base.compiled import untraced
 from .._base.errors import StorageError
 from .._base.ranks import local
 from .._base.tensors import Activity, Role, tensors_in
+from .._pager import recovery
 from .._pager.pager import Pager
 
 # Each updates a parameter from nothing but its gradient and its state. AdamW has Adam's step.
@@ -84,13 +85,36 @@ class StockSteps:
         # A stand-in, so that not even Ctrl-C can leave the optimizer with part of its groups.
         part = object.__new__(kind)
         vars(part).update(vars(optimizer), state=optimizer.state, defaults=optimizer.defaults)
-        with self._pager.apart(Activity.UPDATING):
+        is_apart = not self._pager.is_in_pass()
+        if is_apart:
+            self._memory.begin(Activity.UPDATING)
+        try:
             most_bytes = self._batch_bytes.setdefault(optimizer, self._room() // _BATCHES_IN_ROOM)
             for group in optimizer.param_groups:
                 for batch in _batches(group, most_bytes):
                     part.param_groups = [batch]
                     self._update(stock, part, batch["params"])
+        except StorageError as error:
+            recovery.abandon_step(optimizer, error)
+            raise
+        finally:
+            if is_apart:
+                self._begin(Activity.IDLE)
         return loss
+
+    @contextmanager
+    def _going_on(self, operands: Sequence[object] = ()) -> Iterator[None]:
+        """A step that stopped halfway could not be repeated, so only damage stops it."""
+        try:
+            yield
+        except StorageError as error:
+            if recovery.is_any_damaged(operands):
+                raise
+            self._pager.raise_later(error)
+
+    def _begin(self, activity: Activity) -> None:
+        with self._going_on():
+            self._memory.begin(activity)
 
     def _room(self) -> int:
         return self._memory.call(_native.room_bytes)
@@ -107,17 +131,16 @@ class StockSteps:
         else:
             holds: list[object] = []
             try:
-                self._hold(holds, [*parameters, *state], gradients, hasattr(part, "grad_scale"))
-                self._memory.make_room(coming_bytes)
-            except StorageError as error:
-                self._pager.raise_later(error)  # a step that stopped here could not be repeated
-            try:
+                with self._going_on([*parameters, *state, *gradients]):
+                    self._hold(holds, [*parameters, *state], gradients, hasattr(part, "grad_scale"))
+                    self._memory.make_room(coming_bytes)
                 stock(part)
             finally:
                 holds.clear()  # even while a traceback keeps this frame alive
         known = set(map(id, state))
         if made := [array for array in _state_of(part, parameters) if id(array) not in known]:
-            self._memory.adopt(made, Role.OPTIMIZER)
+            with self._going_on():
+                self._memory.adopt(made, Role.OPTIMIZER)
 
     def _hold(
         self,
@@ -135,9 +158,9 @@ class StockSteps:
         if self._pager.is_in_pass():
             stock(part)
             return
-        self._memory.begin(Activity.IDLE)
+        self._begin(Activity.IDLE)
         stock(part)
-        self._memory.begin(Activity.UPDATING)
+        self._begin(Activity.UPDATING)
 
 
 def _is_separable(optimizer: Optimizer, kind: Any) -> bool:

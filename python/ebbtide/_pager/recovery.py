@@ -109,6 +109,16 @@ def finish_or_abandon_updates() -> None:
         _spoil(paging.pager.pending.abandon(), f"{_HALF_UPDATED} ({error})")
 
 
+def is_any_damaged(values: Iterable[object]) -> bool:
+    return any(map(_is_damaged, map(_lasting, _storages(values))))
+
+
+def abandon_step(optimizer: torch.optim.Optimizer, error: StorageError) -> None:
+    """A stock optimizer's step has stopped halfway, and cannot go on."""
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    _spoil(_storages(parameters), f"{_HALF_UPDATED} ({error})")
+
+
 @contextmanager
 def spoiling(tensors: Iterable[object], cause: str) -> Iterator[None]:
     """The tensors are spoiled until the block has ended well, and sound afterwards."""

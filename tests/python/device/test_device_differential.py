@@ -6,7 +6,6 @@ PyTorch never reserves more than the budget.
 
 import contextlib
 import gc
-import os
 
 import ebbtide
 import pytest
@@ -16,13 +15,12 @@ from ebbtide._device import memory
 from ebbtide._hooks.recompute import planned
 from gpu_training import open_session
 from random_loops import Loop
-from test_differential import SEEDS
+from test_differential import IS_CHOSEN, SEEDS
 from torch import nn
 
 #: A smaller budget would cap only what is allocated, so a tensor takes up this much of it.
 BALLAST_MIB = 160
 BUDGETS_MIB = [BALLAST_MIB + room for room in (64, 80, 96, 128, 192)]
-IS_CHOSEN = "DIFFERENTIAL_SEEDS" in os.environ
 
 
 def run_in_little_room(seed, folder):
