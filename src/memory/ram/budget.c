@@ -21,6 +21,12 @@ static size_t counted_bytes(const ebb_ram *ram, const ebb_usage *usage) {
     return usage->resident_bytes - (ram->sched.training ? 0 : usage->file_bytes);
 }
 
+/* Clearing up flushes the page cache, which is too slow to do for each small tensor. */
+static bool has_many_strays(ebb_store *store, const ebb_usage *usage) {
+    return ebb_presence_bytes(store->watchlist.known) >= EBB_MIB ||
+           ebb_store_suspects_strays(store, usage);
+}
+
 static void sweep(ebb_ram *ram, ebb_usage *usage) {
     ebb_budget *budget = &ram->budget;
     bool over = counted_bytes(ram, usage) > budget->total_bytes;
@@ -73,8 +79,9 @@ void ebb_observe(ebb_ram *ram, size_t coming_bytes) {
     }
     /* The user's code may be in the middle of its stray pages: leave them while they fit. */
     size_t occupied_bytes = ebb_excess(usage.resident_bytes, pages->idle_bytes);
+    bool is_short = occupied_bytes + coming_bytes + budget->margin_bytes > budget->total_bytes;
     if (ebb_sched_is_inside(&ram->sched) || coming_bytes == 0 ||
-        occupied_bytes + coming_bytes + budget->margin_bytes > budget->total_bytes) {
+        (is_short && has_many_strays(&ram->store, &usage))) {
         sweep(ram, &usage);
     }
     trim_heap_if_grown(ram, &usage);

@@ -152,10 +152,8 @@ static void sweep_watched(ebb_ram *ram) {
 
 /* Until the growth is explained. True if that took a search of all blocks. */
 static bool search(ebb_store *store, const ebb_usage *usage, uint64_t now_ns) {
-    if (!ebb_store_suspects_strays(store, usage)) {
-        return false;
+    while (ebb_store_suspects_strays(store, usage) && ebb_store_search_trails(store, now_ns)) {
     }
-    (void)ebb_store_search_trails(store, now_ns);
     store->watchlist.searched_count = 0;
     while (ebb_store_suspects_strays(store, usage)) {
         if (ebb_store_search_on(store, now_ns, SIZE_MAX)) {

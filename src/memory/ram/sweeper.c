@@ -9,7 +9,7 @@
 #include "os/thread.h"
 
 #define MILLISECOND_NS UINT64_C(1000000)
-#define BUSY_PAUSE_NS (MILLISECOND_NS / 4)
+#define BUSY_PAUSE_NS (MILLISECOND_NS / 2)
 #define SHORT_PAUSE_NS (2 * MILLISECOND_NS)
 #define LONG_PAUSE_NS (20 * MILLISECOND_NS)
 #define BUSY_FOR_NS (20 * MILLISECOND_NS)
@@ -207,7 +207,10 @@ static void review_watched(ebb_ram *ram) {
 /* Growth is taken for no stray pages only after a whole round in which no sweep went on. */
 static void search(ebb_ram *ram, const ebb_usage *usage, uint64_t now_ns) {
     ebb_store *store = &ram->store;
-    if (ebb_store_search_trails(store, now_ns) && !ebb_store_suspects_strays(store, usage)) {
+    /* Mere faults are most likely those of a sweep that was seen a moment ago. */
+    bool is_followed =
+        ebb_store_search_trails(store, now_ns) || now_ns < ram->sweeper.latest_ns + SHORT_PAUSE_NS;
+    if (is_followed && !ebb_store_suspects_strays(store, usage)) {
         return;
     }
     if (now_ns < ram->sweeper.latest_ns + BUSY_FOR_NS) {

@@ -135,11 +135,12 @@ static bool follow_trail(ebb_store *store, size_t index, uint64_t now_ns) {
 }
 
 bool ebb_store_search_trails(ebb_store *store, uint64_t now_ns) {
-    bool found = false;
     for (size_t i = 0; i < EBB_TRAIL_COUNT; i++) {
-        found |= store->watchlist.trails[i] && follow_trail(store, i, now_ns);
+        if (store->watchlist.trails[i] && follow_trail(store, i, now_ns)) {
+            return true;
+        }
     }
-    return found;
+    return false;
 }
 
 static size_t mapped_count(const ebb_ram_block *block) {

@@ -194,9 +194,9 @@ void ebb_store_note_searched(ebb_store *store, const ebb_usage *usage);
 /* Counts the stray pages of the watched blocks anew. */
 void ebb_store_look(ebb_store *store, uint64_t now_ns);
 
-/* These watch the blocks that have stray pages. The first looks where sweeps would go next, and
- * tells whether it found any. The second goes on through all blocks, for about so many chunks or
- * until it finds one, and tells whether it has finished a round. */
+/* These watch the blocks that have stray pages. The first looks where sweeps would go next until
+ * it finds some, and tells whether it did. The second goes on through all blocks, for about so many
+ * chunks or until it finds one, and tells whether it has finished a round. */
 bool ebb_store_search_trails(ebb_store *store, uint64_t now_ns);
 bool ebb_store_search_on(ebb_store *store, uint64_t now_ns, size_t chunk_count);
 
