@@ -11,6 +11,8 @@ import torch._dynamo  # noqa: F401 - a session imports it, so it must count as h
 
 MIB = 1 << 20
 MARGIN = 8 * MIB
+#: On two threads. A sweep that fills tensors on disk needs more than `MARGIN`.
+DEFAULT_MARGIN_MIB = 32
 
 
 def status_bytes(key):

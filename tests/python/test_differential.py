@@ -8,7 +8,7 @@ import os
 
 import ebbtide
 import pytest
-from budgets import tight_session, within_budget
+from budgets import DEFAULT_MARGIN_MIB, tight_session, within_budget
 from ebbtide._hooks.recompute import planned
 from random_loops import SEEDS_PER_DECK, Loop
 
@@ -21,7 +21,7 @@ ROOMS_MIB = (12, 20, 32, 48)
 def run_in_little_room(seed, folder):
     """A budget that is refused gives way to the next."""
     for room_mib in ROOMS_MIB:
-        session = tight_session(room_mib, margin_mib=24)
+        session = tight_session(room_mib, margin_mib=DEFAULT_MARGIN_MIB)
         with contextlib.suppress(ebbtide.BudgetError), session:
             loop = Loop(seed, folder, session)
             with within_budget(session):

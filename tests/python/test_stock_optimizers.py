@@ -5,7 +5,7 @@ import functools
 import ebbtide
 import pytest
 import torch
-from budgets import MIB, tight_session, within_budget
+from budgets import DEFAULT_MARGIN_MIB, MIB, tight_session, within_budget
 from ebbtide._hooks import stock_steps
 from fault_helpers import damage_swap_space, files_limited_to
 from torch import nn, optim
@@ -48,10 +48,10 @@ def train(model, optimizer, steps=2):
     return model.state_dict()
 
 
-def assert_same_within_budget(make_optimizer, count, width, room_mib):
+def assert_same_within_budget(make_optimizer, count, width, room_mib, **options):
     model = layers(count, width)
     wanted = train(model, make_optimizer(model.parameters()))
-    with tight_session(room_mib) as session:
+    with tight_session(room_mib, **options) as session:
         model = layers(count, width)
         optimizer = make_optimizer(model.parameters())
         session.attach(model, optimizer)
@@ -89,7 +89,7 @@ def test_one_parameter_at_a_time_gives_the_same_bits(name, monkeypatch):
 
 def test_a_parameter_whose_update_does_not_fit_keeps_the_budget():
     """Each is 8 MiB, and with its gradient, state and scratch would need 56."""
-    assert_same_within_budget(optim.AdamW, 2, 1448, room_mib=36)
+    assert_same_within_budget(optim.AdamW, 2, 1448, room_mib=36, margin_mib=DEFAULT_MARGIN_MIB)
 
 
 class Normalized(optim.AdamW):
@@ -119,7 +119,7 @@ class Unknown(optim.Optimizer):
 
 @pytest.mark.parametrize("kind", [Normalized, Unknown])
 def test_one_that_couples_its_parameters(kind):
-    assert_same_within_budget(kind, 24, 512, room_mib=16)
+    assert_same_within_budget(kind, 24, 512, room_mib=16, margin_mib=DEFAULT_MARGIN_MIB)
 
 
 def test_lbfgs_stays_right():

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from budgets import tight_session, within_budget
+from budgets import DEFAULT_MARGIN_MIB, tight_session, within_budget
 from torch import nn
 from torch.optim import swa_utils
 
@@ -83,5 +83,5 @@ def test_a_sweep_keeps_the_budget(sweep, tmp_path):
             return sweep(model, folder)
 
     wanted = run(sweep, tmp_path, 16)
-    with tight_session(16, margin_mib=24) as session:
+    with tight_session(16, margin_mib=DEFAULT_MARGIN_MIB) as session:
         assert run(watched, tmp_path, 16, session) == wanted
