@@ -41,7 +41,9 @@ class _Sink(ABC):
 
     @cached_property
     def _staging(self) -> torch.Tensor:
-        return torch.empty(SLICE_BYTES, dtype=torch.uint8, device="cpu")
+        """Not from the pool, where it could be born on disk, and so be missing from the count."""
+        _native.vacate(SLICE_BYTES)
+        return torch.frombuffer(bytearray(SLICE_BYTES), dtype=torch.uint8)
 
     def _staged(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return self._staging[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
