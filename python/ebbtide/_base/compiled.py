@@ -1,4 +1,4 @@
-"""What `torch.compile` changes: a graph has no hooks inside, so its module is paged as a whole."""
+"""What `torch.compile` changes: hooks stay outside its graphs, and the compiler needs room."""
 
 import traceback
 import warnings
@@ -10,6 +10,8 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.nn.modules import module as module_hooks
+from torch.utils.hooks import RemovableHandle
 
 from .. import _native
 from . import torch_private
@@ -54,16 +56,27 @@ def outside_graphs(hook: Hook) -> Callable[..., None]:
     return module_hook
 
 
+def hook_all_modules(enter: Hook, leave: Hook) -> tuple[RemovableHandle, RemovableHandle]:
+    """Under the same ids in every session, since compiled code checks them."""
+    with mock.patch.object(RemovableHandle, "next_id", -2):
+        return (
+            module_hooks.register_module_forward_pre_hook(outside_graphs(enter)),
+            module_hooks.register_module_forward_hook(outside_graphs(leave), always_call=True),
+        )
+
+
 @contextmanager
-def before_compiled_code(run: Callable[[], None], compile: Callable[[], None]) -> Iterator[None]:
-    """Call these before a compiled function checks its inputs, and before one is compiled."""
+def before_compiled_code(run: Callable[[str], None], compile: Callable[[], None]) -> Iterator[None]:
+    """Call `run` with its back end before a compiled function checks its inputs, and `compile`
+    before one is compiled."""
     entry, callbacks = torch_private.compiled_entry(), torch_private.compiler_callbacks()
     choose = getattr(*entry)
 
     def run_and_choose(callback: Any) -> Any:
+        chosen = choose(callback)
         if callback is not None:
-            run()
-        return choose(callback)
+            run(torch_private.backend_name(chosen or callback))
+        return chosen
 
     def on_start(*_: object) -> None:
         compile()
@@ -124,7 +137,7 @@ class Graphs:
                 setattr(module, torch_private.COMPILED_CALL, hooked.call)
 
     def notice(self, module: nn.Module, rules: Mapping[nn.Module, Rule]) -> None:
-        """This compiled module is about to run."""
+        """This compiled module is about to run with all its weights held."""
         if not self._any_spans_layers:
             layers = (part for part in module.modules() if part in rules and rules[part].is_layer)
             self._any_spans_layers = len(list(layers)) > 1
@@ -134,6 +147,7 @@ class Graphs:
         if not self._any_spans_layers:
             return ""
         return (
-            "The model is compiled as a whole, and a graph needs all its weights and saved tensors "
-            "at once: compile it layer by layer instead, with layer.compile()."
+            "The model is compiled as a whole, and its graph needs all its weights and saved "
+            "tensors at once with this back end, or under these saved-tensor hooks: compile it "
+            "layer by layer instead, with layer.compile()."
         )

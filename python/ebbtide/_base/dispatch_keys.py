@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 from typing import Any
 
 import torch
@@ -12,17 +13,52 @@ from . import torch_private
 _SEARCHED_BYTES = 192
 
 
+lock = threading.RLock()
+#: By a tensor's id, the class that it has under its cover.
+_covered: dict[int, Any] = {}
+
+
 def can_be_set() -> bool:
     return _find() is not None
 
 
+def class_of(value: object) -> Any:
+    return _covered.get(id(value), type(value))
+
+
 def set_class(tensor: torch.Tensor, kind: Any) -> None:
+    with lock:
+        if id(tensor) in _covered:
+            _covered[id(tensor)] = kind
+        else:
+            _show_class(
+                tensor, kind, kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            )
+
+
+def is_covered(tensor: torch.Tensor) -> bool:
+    return id(tensor) in _covered
+
+
+def cover(tensor: torch.Tensor, kind: type) -> None:
+    """Show this dispatching class, whatever the tensor's own is or becomes. Keep it alive."""
+    with lock:
+        _covered.setdefault(id(tensor), type(tensor))
+        _show_class(tensor, kind, True)
+
+
+def uncover(tensor: torch.Tensor) -> None:
+    with lock:
+        if kind := _covered.pop(id(tensor), None):
+            set_class(tensor, kind)
+
+
+def _show_class(tensor: torch.Tensor, kind: type, dispatches: bool) -> None:
     """At no moment has the tensor the keys without a class that answers them."""
-    if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+    if not dispatches:
         _set_dispatching(tensor, False)
-        tensor.__class__ = kind
-    else:
-        tensor.__class__ = kind
+    tensor.__class__ = kind
+    if dispatches:
         _set_dispatching(tensor, True)
 
 

@@ -4,9 +4,11 @@ Importing it loads neither the compiler nor `torch.export`, and changes nothing.
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter, methodcaller
+from types import FrameType
 from typing import Any
 
 import torch
@@ -219,6 +221,67 @@ def compiler_callbacks() -> Any:
 def compiled_entry() -> tuple[Any, str]:
     """A compiled function calls this before it checks its inputs."""
     return torch._dynamo.eval_frame, "_callback_from_stance"
+
+
+def backend_name(callback: object) -> str:
+    """Of the callback that `compiled_entry` gives."""
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return getattr(callback, "compiler_name", "")
+
+
+#: In Inductor's generated code: what makes a view, checks only shapes, and selects a device.
+VIEW_FUNCTION, SHAPE_CHECK = "reinterpret_tensor", "assert_size_stride"
+DEVICE_SCOPE = "_DeviceGuard"
+#: The mark of a function that takes its inputs as one list, and empties it.
+BOXED_CALL = "_boxed_call"
+
+
+def inductor_call() -> tuple[Any, str]:
+    from torch._inductor.output_code import CompiledFxGraph
+
+    return CompiledFxGraph, "__call__"
+
+
+def aot_eager_compiler() -> tuple[Any, str]:
+    from torch._dynamo.backends import debugging
+
+    return debugging, "boxed_nop"
+
+
+def aligned_call(call: Any) -> tuple[Any, Callable[[Any], Any]] | None:
+    """If this is Inductor's wrapper for misaligned inputs: what it calls, and how to make it."""
+    from torch._inductor.utils import align_inputs_from_check_idxs as align
+
+    if not getattr(call, "__qualname__", "").startswith(f"{align.__name__}."):
+        return None
+    options = dict(inspect.getclosurevars(call).nonlocals)
+    return options.pop("model"), functools.partial(align, **options)
+
+
+def is_mutating(operator: object) -> bool:
+    return hasattr(operator, "_schema") and bool(schema(operator).is_mutable)
+
+
+def compiled_node(frame: FrameType | None) -> Any:
+    """The autograd node whose compiled forward has led to this frame, if any."""
+    while frame and frame.f_code.co_name != COMPILED_FRAME:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",):
+            node = frame.f_locals["ctx"]
+            return node if hasattr(getattr(node, FUNCTION_OF_NODE, None), "_aot_id") else None
+        frame = frame.f_back
+    return None
+
+
+def saved_results(node: Any, count: int) -> range:
+    """Which of the results of that forward go to `save_for_backward`."""
+    function = getattr(node, FUNCTION_OF_NODE)
+    outer, of_subclasses = function.metadata, function.maybe_subclass_metadata
+    inner = of_subclasses.fw_metadata if of_subclasses else outer
+    if outer.tokens or outer.num_outputs_rng_offset:  # wrappers shift the results then
+        return range(0)
+    saved = getattr(outer, "tensors_saved_for_backwards_with_vc_check_slice", None)
+    return range(count)[inner.num_forward : (saved or outer.tensors_saved_for_backwards_slice).stop]
 
 
 def export_tracer() -> tuple[Any, str]:

@@ -169,6 +169,9 @@ class CpuMemory:
     def store(self, tensor: torch.Tensor, *, offload: bool, layer: int) -> HostStored:
         return self._store(tensor, offload=offload, layer=layer)
 
+    def expect_writes(self, tensor: torch.Tensor) -> None:
+        """Any write is noticed."""
+
     def gradient_ready(self, gradient: torch.Tensor, key: int) -> None:
         if not self._hooked and not self.declare(gradient, Role.GRADIENT, key):
             self._move_in([gradient], Role.GRADIENT, key, LiveArrays())

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from .._base import torch_private
-from .._base.dispatch_keys import set_class
+from .._base.dispatch_keys import class_of, set_class
 from .._base.patches import replace_for_good, wrapped
 from .._base.tensors import dense_strides, flat, is_dense, plain_type, tensors_in
 from .._pager import paging
@@ -85,7 +85,7 @@ def can_gate(tensor: torch.Tensor) -> bool:
 
 
 def is_gated(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (PagedTensor, PagedParameter)
+    return class_of(tensor) in (PagedTensor, PagedParameter)
 
 
 def gate(tensor: torch.Tensor, block: Block) -> None:
@@ -101,7 +101,7 @@ def _gate_or_release(tensor: torch.Tensor, earlier: Block | None = None) -> None
         earlier.unfollow(tensor)
     if block and block.role != ACTIVATION and not block.is_fixed and can_gate(tensor):
         gate(tensor, block)
-    elif plain_type(tensor) is not type(tensor):
+    elif plain_type(tensor) is not class_of(tensor):
         set_class(tensor, plain_type(tensor))
 
 
@@ -121,7 +121,7 @@ class Hold:
         for tensor, block in ours:
             if is_gated(tensor):
                 self._opened.append((tensor, block))
-                watched = type(tensor) is PagedParameter and not write
+                watched = class_of(tensor) is PagedParameter and not write
                 set_class(tensor, HeldParameter if watched else plain_type(tensor))
             if not write:
                 self._loan.watch(tensor, block)

@@ -383,6 +383,10 @@ class DeviceMemory:
         )
         return _Saved(block, offload=offload, layer=layer)
 
+    def expect_writes(self, tensor: torch.Tensor) -> None:
+        if (block := block_of(tensor)) and block.role == ACTIVATION:
+            block.may_have_changed = True
+
     def gradient_ready(self, gradient: torch.Tensor, key: int) -> None:
         with torch_private.no_torch_function():
             block = self._declare(gradient, Role.GRADIENT, key) if self._is_here(gradient) else None

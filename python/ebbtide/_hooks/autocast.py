@@ -4,7 +4,7 @@ Switching that cache off would change the gradient of a weight that is used twic
 """
 
 import functools
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -27,14 +27,15 @@ def declare_if_cast(memory: Memory, tensor: torch.Tensor) -> None:
             memory.declare(tensor, Role.PARAMETER, id(weight) + 1)
 
 
-def watch_casts(memory: Memory) -> Callable[[], None] | None:
-    """See the copies that a module is about to make. Call the result when it is done."""
+def watch_casts(memory: Memory, undo: ExitStack) -> None:
+    """See the copies that a module is about to make. Close `undo` when it is done."""
     if not torch.is_grad_enabled():
         torch.set_autocast_cache_enabled(False)  # with no gradient, it changes no result
-        return lambda: torch.set_autocast_cache_enabled(True)
+        undo.callback(torch.set_autocast_cache_enabled, True)
+        return
     hooks = torch_private.top_saving_hooks(False)
     if hooks is None or not torch_private.saving_hooks_are_allowed():
-        return None
+        return
     pack, unpack = hooks
 
     @functools.wraps(pack)  # so that others see whose hook it is
@@ -44,4 +45,4 @@ def watch_casts(memory: Memory) -> Callable[[], None] | None:
 
     # On top of ours or of a checkpoint's, whichever has the say.
     torch_private.push_saving_hooks(declare_and_pack, unpack)
-    return torch_private.pop_saving_hooks  # type: ignore[no-any-return]
+    undo.callback(torch_private.pop_saving_hooks)

@@ -20,6 +20,8 @@ from .._pager.memory import Memory, Stored
 _NOTHING = torch.empty(0, device="cpu")
 # Beyond so many, the oldest are followed only weakly, so that each look stays short.
 _MOST_HELD = 64
+#: An attribute of a compiled node whose backward takes stand-ins: its inputs that are weights.
+STEPPED_NODE = "_ebbtide_weights"
 
 
 def unseen_by_modes(tensor: torch.Tensor) -> AbstractContextManager[object]:
@@ -117,6 +119,7 @@ class SavedTensor:
         "_stored",
         "_version",
         "device",
+        "is_for_graph",
         "is_leaf",
         "is_second_order",
     )
@@ -128,6 +131,8 @@ class SavedTensor:
         self._original: Original | None = None
         #: Saved by a node's backward, under `create_graph`.
         self.is_second_order = False
+        #: Saved by a compiled graph that runs in steps.
+        self.is_for_graph = False
         if self._is_itself:
             self._alias = tensor
             return
@@ -151,6 +156,17 @@ class SavedTensor:
 
     def kept_leaf(self) -> torch.Tensor | None:
         return self._alias if self._is_itself else None
+
+    def stand_in(self, *, checked: bool) -> torch.Tensor:
+        """Has the layout of what is stored, and no elements. See `saved_behind`."""
+        dtype, shape, strides, _ = self._layout
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        vars(tensor.untyped_storage())["_ebbtide_saved"] = self, checked  # autograd keeps only this
+        return tensor
+
+    def pass_to_autograd(self) -> None:
+        """What its graph has done to the tensor so far is no change that backward must refuse."""
+        self.is_for_graph, self._version = True, torch_private.version(self._alias)
 
     def is_out_of_reach(self) -> bool:
         """Whether the program has let go of the tensor that was saved."""
@@ -180,3 +196,10 @@ class SavedTensor:
         if type(unpacked) is torch.Tensor:
             unpacked.__class__, unpacked.__dict__ = self._original.kind, self._original.attributes
         return unpacked
+
+
+def saved_behind(value: object) -> tuple[SavedTensor, bool] | None:
+    """For a stand-in: what it stands for, and whether that must not have changed."""
+    if type(value) is not torch.Tensor or not value.is_meta or not torch_private.has_storage(value):
+        return None
+    return getattr(value.untyped_storage(), "_ebbtide_saved", None)

@@ -26,6 +26,8 @@ class StepWatcher:
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         #: Until there is one, a step ends with its backward.
         self.has_optimizer = False
+        #: An attached optimizer leaves its updates to the next forward.
+        self.overlaps = False
         self.count = 0
         #: These three are of the step under way.
         self.has_trained = False
@@ -39,6 +41,7 @@ class StepWatcher:
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         self._last = lambda: None
+        self.overlaps |= getattr(optimizer, "_ebbtide_overlaps", False)
         self._adopt(optimizer)
 
     def _adopt(self, optimizer: torch.optim.Optimizer) -> None:

@@ -4,11 +4,9 @@ The hooks are the process-wide ones. Hooks on a module would be copied and pickl
 would make PyTorch's own layers leave their fused paths, and so change the results.
 """
 
-import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -16,90 +14,34 @@ from torch.nn.modules import module as module_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as optimizer_hooks
 
-from .._base import compiled, torch_private
-from .._base.compiled import Graphs, is_compiled, outside_graphs, untraced
-from .._base.layers import Rule, Swap, own_tensors, pages_itself, runs_unknown_code
+from .._base import compiled, torch_private, veils
+from .._base.compiled import Graphs, is_compiled, untraced
+from .._base.layers import Rule, own_tensors, pages_itself, runs_unknown_code
 from .._base.patches import replaced
 from .._base.tensors import (
     Activity,
-    Layout,
     Role,
-    Vigil,
     inner_tensors,
-    is_weight,
-    is_wrapper,
-    plain_type,
 )
-from .._pager import paging
-from .._pager.memory import Memory, Stored
+from .._pager.memory import Memory
 from .._pager.pager import Pager
 from . import autocast, saving_hooks
 from .communication import hold_for_collectives
 from .gradients import BackwardWatcher
+from .graphs import Stepper
 from .keepers import Keepers
 from .models import Models
 from .paged_operators import PagedOperators
 from .parallel import is_fully_sharded
-from .recompute.planned import Drops, PlannedRecomputation
-from .saved import Originals, SavedTensor
-from .second_order import WaitingGradients
+from .passes import ENCLOSING, PLANNED_RULE, Call, Pass, Passes, enclosing_pass
+from .recompute.planned import PlannedRecomputation
+from .saved import Originals
+from .saver import Saver
 from .steps import StepWatcher
 from .stock_steps import StockSteps
 
-_PLANNED_RULE = Rule()
-_OWN_TYPES = (torch.Tensor, nn.Parameter)
-# The key of the running `_Pass` in PyTorch's thread-local state, for autograd's thread.
-_ENCLOSING = "ebbtide.pass"
 # The scheduler hears of each of the first so many modules of a pass, and then of one in so many.
 _CHECK_IN_STRIDE = 8
-
-
-@dataclass(slots=True)
-class _Call:
-    """A module's forward, while it runs."""
-
-    module: nn.Module
-    rule: Rule
-    saves: int = 0
-    hold: object = None
-    undo: Callable[[], None] | None = None
-
-    def end(self) -> None:
-        undo, self.undo, self.hold = self.undo, None, None
-        if undo:
-            undo()
-
-
-@dataclass(slots=True, weakref_slot=True)
-class _Pass:
-    """The outermost of them."""
-
-    activity: Activity
-    hooks_saving: bool
-    originals: Originals
-    calls: list[_Call] = field(default_factory=list)
-    entries: int = 0
-    vigil: Vigil = Vigil.AWAKE
-    #: The saving hooks are pushed only if the scheduler wakes.
-    owes_hooks: bool = False
-    drops: Drops | None = None
-
-    def let_go(self, *, of_all: bool = False) -> None:
-        self.originals.let_go(of_all=of_all)
-        if self.drops:
-            self.drops.settle(for_good=of_all)
-
-
-class _ThreadState(threading.local):
-    current: _Pass | None = None
-
-
-def _enclosing_pass() -> _Pass | None:
-    """The forward from which this backward pass was called, on whichever thread."""
-    found = (
-        torch_private.get_from_tls(_ENCLOSING)() if torch_private.is_in_tls(_ENCLOSING) else None
-    )
-    return found if found and found.calls else None
 
 
 class Tracker(Pager):
@@ -113,25 +55,17 @@ class Tracker(Pager):
         self.models = Models(memory, self.graphs, self.backward.watch)
         self.steps = StepWatcher(self, self.models.explaining)
         self.recomputation = PlannedRecomputation(memory)
-        self._thread = _ThreadState()
+        self._passes = Passes()
+        self._saver = Saver(self, self._passes)
         #: A policy reruns modules, which takes saving hooks even at rest.
         self.recomputes_by_hand = False
-        self._layers_run = 0
-        self._waiting = WaitingGradients(memory)
         self._recomputed: list[object] = []
-        self._fully_sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._saving_hooks = untraced(self._pack), untraced(self._unpack)
-        saving_hooks.mark_as_ours(self._saving_hooks[0])
-        saving_hooks.give_functions_their_tensors()
         #: What `remove` undoes.
         self.hooks = ExitStack()
         for handle in (
             module_hooks.register_module_parameter_registration_hook(self._register),
             module_hooks.register_module_module_registration_hook(self._register_child),
-            module_hooks.register_module_forward_pre_hook(outside_graphs(self._enter)),
-            module_hooks.register_module_forward_hook(
-                outside_graphs(self._leave), always_call=True
-            ),
+            *compiled.hook_all_modules(self._enter, self._leave),
             optimizer_hooks.register_optimizer_step_pre_hook(untraced(self.steps.before_step)),
             optimizer_hooks.register_optimizer_step_post_hook(untraced(self.steps.after_step)),
         ):
@@ -142,7 +76,8 @@ class Tracker(Pager):
         ):
             self.hooks.enter_context(replaced(owner, "load_state_dict", load_state))
         StockSteps(self, self.hooks)
-        Keepers(self._keep, self._give_back, self.hooks)
+        self._stepper = Stepper(self, self._passes, self._saver, self._hold_weights, self.hooks)
+        Keepers(self._saver.keep, self._saver.give_back, self.hooks)
         saving_hooks.let_transforms_pass(self.hooks)
         compiled.let_export_pass_hooks(self.hooks)
         self.hooks.enter_context(
@@ -158,22 +93,27 @@ class Tracker(Pager):
         self.hooks.close()
 
     def is_in_pass(self) -> bool:
-        return self._thread.current is not None or torch_private.in_backward()
+        return self._passes.current is not None or torch_private.in_backward()
 
     def saving(self) -> AbstractContextManager[object]:
         if self.is_resting or not saving_hooks.may_push():
             return nullcontext()
-        return torch.autograd.graph.saved_tensors_hooks(*self._saving_hooks)
+        return torch.autograd.graph.saved_tensors_hooks(*self._saver.hooks)
 
-    def _before_compiled_call(self) -> None:
+    def _before_compiled_call(self, backend: str) -> None:
         """Which tensors it takes is not known. Inside a module, they will be that module's."""
-        if not self.pending:
+        current = self._passes.current
+        if not (current and current.calls):
+            if self.pending:
+                self.finish_changes()
             return
-        current = self._thread.current
-        if current and current.calls:
-            self.pending.finish_for(current.calls[-1].module.parameters())
-        else:
-            self.finish_changes()
+        call = current.calls[-1]
+        if call.awaits_backend:
+            call.awaits_backend = False
+            if not self._stepper.take_on(call, backend, overlaps=self.steps.overlaps):
+                self._hold_whole(call)
+        elif self.pending and call.graph_weights is None:
+            self.pending.finish_for(call.module.parameters())
 
     def _register(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         memory = self.memory
@@ -193,7 +133,7 @@ class Tracker(Pager):
     # Forward
 
     def _enter(self, module: nn.Module) -> None:
-        current = self._thread.current
+        current = self._passes.current
         if current and (not current.calls or current.calls[0].module is module):
             self._abandon_pass()  # KeyboardInterrupt skips the hook that would have ended it
             current = None
@@ -205,26 +145,27 @@ class Tracker(Pager):
             self._check_in(current, module)
             if current.owes_hooks:
                 return
-        inherited = current.calls[-1].rule if current.calls else _PLANNED_RULE
-        call = _Call(module, self.rules.get(module, inherited))
+        inherited = current.calls[-1].rule if current.calls else PLANNED_RULE
+        call = Call(module, self.rules.get(module, inherited))
         current.calls.append(call)
-        self._layers_run += call.rule is not inherited and call.rule.is_layer
+        self._passes.layers_run += call.rule is not inherited and call.rule.is_layer
 
         current.let_go()
+        is_whole = is_compiled(module)
+        if is_whole and not any(outer.rule.is_layer for outer in current.calls):
+            call.awaits_backend = not self._passes.is_gathered(call)
         if self.memory.is_resting:
             return
         if torch_private.children(module):
             self._notice_wrapper(module)
-        with torch_private.no_torch_function():
-            if is_compiled(module):
-                self.graphs.notice(module, self.rules)
-                self._hold_weights(call, [*module.parameters(), *module.buffers()])
-            elif tensors := own_tensors(module):
-                self._hold_weights(call, tensors)
-                if current.activity is not Activity.BACKWARD and autocast.is_caching():
-                    call.undo = autocast.watch_casts(self.memory)
+        if is_whole and not call.awaits_backend:
+            self._hold_whole(call)
+        elif not is_whole and (tensors := own_tensors(module)):
+            self._hold_for_call(call, tensors)
+            if current.activity is not Activity.BACKWARD and autocast.is_caching():
+                autocast.watch_casts(self.memory, call.undo)
 
-    def _check_in(self, current: _Pass, module: nn.Module) -> None:
+    def _check_in(self, current: Pass, module: nn.Module) -> None:
         current.entries += 1
         if current.entries < _CHECK_IN_STRIDE or current.entries % _CHECK_IN_STRIDE == 0:
             current.let_go()
@@ -232,7 +173,7 @@ class Tracker(Pager):
         if current.owes_hooks and not self.memory.is_resting:
             current.owes_hooks, current.hooks_saving = False, True
             if torch_private.saving_hooks_are_allowed():
-                saving_hooks.push_beneath_all(*self._saving_hooks)
+                saving_hooks.push_beneath_all(*self._saver.hooks)
 
     def _notice_wrapper(self, module: nn.Module) -> None:
         if isinstance(module, DistributedDataParallel):
@@ -240,26 +181,40 @@ class Tracker(Pager):
             self.backward.ending_mode = PagedOperators(self)
             if module.gradient_as_bucket_view and not torch_private.ddp_has_rebuilt(module):
                 self.pending.finish_updates()  # or the old buckets would live beside the new
-        elif is_fully_sharded(module) and module not in self._fully_sharded:
-            self._fully_sharded.update(module.modules())
+        elif is_fully_sharded(module) and module not in self._passes.fully_sharded:
+            self._passes.fully_sharded.update(module.modules())
 
-    def _is_gathered(self, call: _Call) -> bool:
-        """FSDP gathers a module's weights for each use, and frees them again by itself."""
-        return bool(self._fully_sharded) and call.module in self._fully_sharded
+    def _hold_whole(self, call: Call) -> None:
+        if not self.memory.is_resting:
+            self.graphs.notice(call.module, self.rules)
+            self._hold_for_call(call, [*call.module.parameters(), *call.module.buffers()])
 
-    def _hold_weights(self, call: _Call, tensors: list[torch.Tensor]) -> None:
-        if self._is_gathered(call):
+    def _hold_for_call(self, call: Call, tensors: list[torch.Tensor]) -> None:
+        if self._passes.is_gathered(call):
             return
-        self.pending.finish_for(tensors)
-        movable = list(filter(self.memory.is_movable, inner_tensors(tensors)))
-        for tensor in movable:
-            self.memory.declare(tensor, Role.PARAMETER, id(tensor))
-            self.backward.watch(tensor)
-        if not pages_itself(call.module):
+        if veils.any_veiled():
+            call.undo.enter_context(veils.lifted(inner_tensors(tensors)))
+        if pages_itself(call.module):
+            self._declare_weights(tensors)
+        else:
             write = not self.memory.notices_writes and runs_unknown_code(call.module)
-            call.hold = self.memory.hold(movable, key=id(call.module), write=write)
+            call.hold = self._hold_weights(tensors, id(call.module), write)
 
-    def _begin_pass(self, module: nn.Module) -> _Pass:
+    def _hold_weights(self, tensors: Sequence[torch.Tensor], key: int, write: bool) -> object:
+        with torch_private.no_torch_function():
+            return self.memory.hold(self._declare_weights(tensors), key=key, write=write)
+
+    def _declare_weights(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns the parts that can move."""
+        with torch_private.no_torch_function():
+            self.pending.finish_for(tensors)
+            movable = list(filter(self.memory.is_movable, inner_tensors(tensors)))
+            for tensor in movable:
+                self.memory.declare(tensor, Role.PARAMETER, id(tensor))
+                self.backward.watch(tensor)
+        return movable
+
+    def _begin_pass(self, module: nn.Module) -> Pass:
         self.raise_late_error()
         if torch_private.in_backward():
             activity = Activity.BACKWARD  # a checkpoint recomputes
@@ -274,16 +229,16 @@ class Tracker(Pager):
             if torch_private.anything_compiled():
                 self.graphs.hook(part for part in self.rules if part is not module)
         hooks_saving = saving_hooks.may_push()
-        begun = self._thread.current = _Pass(activity, hooks_saving, Originals(self.memory))
+        begun = self._passes.current = Pass(activity, hooks_saving, Originals(self.memory))
         if self.memory.has_backward_thread:
-            torch_private.put_in_tls(_ENCLOSING, weakref.ref(begun))
+            torch_private.put_in_tls(ENCLOSING, weakref.ref(begun))
         if activity is Activity.FORWARD:
             self._begin_training(begun, module)
         if begun.hooks_saving:
-            torch_private.push_saving_hooks(*self._saving_hooks)
+            torch_private.push_saving_hooks(*self._saver.hooks)
         return begun
 
-    def _begin_training(self, begun: _Pass, model: nn.Module) -> None:
+    def _begin_training(self, begun: Pass, model: nn.Module) -> None:
         self.steps.has_trained = True
         begun.vigil = self.memory.check_in(id(model), begins_pass=True)
         begun.drops = self.recomputation.begin_pass(model)
@@ -293,7 +248,7 @@ class Tracker(Pager):
                 begun.owes_hooks, begun.hooks_saving = begun.hooks_saving, False
 
     def _leave(self, module: nn.Module) -> None:
-        current = self._thread.current
+        current = self._passes.current
         if current is None:
             return
         for call in reversed(current.calls):
@@ -313,7 +268,7 @@ class Tracker(Pager):
         if not current.calls:
             self._end_pass(current)
 
-    def _end_pass(self, ended: _Pass) -> None:
+    def _end_pass(self, ended: Pass) -> None:
         try:
             ended.let_go(of_all=True)
         finally:
@@ -329,115 +284,28 @@ class Tracker(Pager):
 
     def _abandon_pass(self) -> None:
         """Ctrl-C may have come just before the hooks were pushed, or just after their pop."""
-        current = self._thread.current
+        current = self._passes.current
         for call in reversed(current.calls) if current else ():
             call.end()
         if current:
             current.calls.clear()
             current.originals.let_go(of_all=True)
-        top = current and torch_private.top_saving_hooks(True)
-        if current and current.hooks_saving and top and top[0] is self._saving_hooks[0]:
+        if current and current.hooks_saving and self._saver.has_the_say():
             torch_private.pop_saving_hooks()
-        if torch_private.is_in_tls(_ENCLOSING) and torch_private.remove_from_tls:
-            torch_private.remove_from_tls(_ENCLOSING)  # or the thread would need the GIL as it ends
-        self._thread.current = None
-
-    # Saved tensors
-
-    def _pack(self, tensor: torch.Tensor) -> SavedTensor:
-        current = self._thread.current
-        originals = current.originals if current else Originals(self.memory)
-        with torch_private.no_torch_function():
-            (current or originals).let_go()
-            self.pending.finish_for((tensor,))
-            if is_wrapper(tensor) and is_weight(tensor):  # it is kept as it is, and its parts move
-                self.memory.adopt([tensor], Role.PARAMETER, may_change_device=False)
-            saved = SavedTensor(tensor, self._drop_or_store(tensor, current), originals)
-        if not current:
-            originals.let_go(of_all=True)
-            saved.is_second_order = torch_private.in_backward()
-        return saved
-
-    def _keep(self, tensor: torch.Tensor) -> SavedTensor | None:
-        """For what others than autograd keep, and only if it can be paged."""
-        if paging.pager is not self:
-            return None
-        current = self._thread.current
-        originals = current.originals if current else Originals(self.memory)
-        with torch_private.no_torch_function():
-            originals.let_go()
-            self.pending.finish_for((tensor,))
-            stored = self._store(tensor)
-            saved = None if stored is None else SavedTensor(tensor, stored, originals)
-        if not current:
-            originals.let_go(of_all=True)
-        return saved
-
-    def _give_back(self, saved: SavedTensor, *, checked: bool = False) -> torch.Tensor:
-        if paging.pager is self:
-            self.backward.notice()
-        with torch_private.no_torch_function():
-            tensor = saved.unpack(self._fetch, checked=checked)
-        self.pending.finish_for((tensor,))  # one that was saved as `.data` has no version to tell
-        return tensor
-
-    def _drop_or_store(self, tensor: torch.Tensor, current: _Pass | None) -> Stored | None:
-        if not (current and current.drops and current.calls):
-            return self._store(tensor)
-        call, drops = current.calls[-1], current.drops
-        call.saves += 1
-        if call.rule.swap is not Swap.PLANNED or type(tensor) is not torch.Tensor:
-            return self._store(tensor)
-        key = id(call.module) + (call.saves % 2**15 << 48)
-        if dropped := drops.drop(tensor, key, self._layers_run):
-            return dropped
-        if stored := self._store(tensor):
-            drops.offer(tensor, stored, key)
-        return stored
-
-    def _store(self, tensor: torch.Tensor) -> Stored | None:
-        if self.memory.is_resting:
-            return None
-        current = self._thread.current
-        call = current.calls[-1] if current and current.calls else None
-        rule = call.rule if call else _PLANNED_RULE
-        if plain_type(tensor) not in _OWN_TYPES or not self.memory.is_movable(tensor):
-            return None
-        of_weight = is_weight(tensor)
-        size_bytes = tensor.untyped_storage().nbytes()
-        if not of_weight and (rule.swap is Swap.NEVER or size_bytes < rule.smallest_bytes):
-            return None
-        if of_weight and call and self._is_gathered(call):
-            return None
-        if of_weight and not self.memory.declare(tensor, Role.PARAMETER, id(tensor)):
-            return None
-        return self.memory.store(tensor, offload=rule.swap is Swap.ALWAYS, layer=self._layers_run)
-
-    def _unpack(self, saved: SavedTensor) -> torch.Tensor:
-        tensor = self._give_back(saved, checked=True)
-        saving_hooks.note_unpacked(saved, tensor)
-        if paging.pager is self and torch_private.in_backward():
-            if saving_hooks.may_push():  # with create_graph. The engine pops them after this node.
-                torch_private.push_saving_hooks(*self._saving_hooks)
-            if saved.is_second_order:
-                self._waiting.page_those_of_this_node()
-            if is_wrapper(tensor) and not self.is_resting:
-                self.backward.keep_for_this_node([self.hold(inner_tensors([tensor]))])
-        return tensor
-
-    def _fetch(self, tensor: torch.Tensor) -> torch.Tensor:
-        stored = self._store(tensor) if paging.pager is self else None
-        return tensor if stored is None else stored.fetch(Layout.of(tensor))
+        if torch_private.is_in_tls(ENCLOSING) and torch_private.remove_from_tls:
+            torch_private.remove_from_tls(ENCLOSING)  # or the thread would need the GIL as it ends
+        self._passes.current = None
 
     # Backward
 
     def _begin_backward(self) -> None:
-        self.steps.has_trained, self._waiting = True, WaitingGradients(self.memory)
+        self.steps.has_trained = True
+        self._saver.begin_backward()
         self.memory.begin(Activity.EVALUATING if self.rehearsing else Activity.BACKWARD, True)
 
     def _end_backward(self) -> None:
         self._recomputed.clear()
-        if enclosing := self._thread.current or _enclosing_pass():
+        if enclosing := self._passes.current or enclosing_pass():
             self.memory.begin(enclosing.activity)
         elif self.rehearsing or not self.steps.ends_with_backward:
             self.memory.begin(Activity.IDLE)

@@ -296,6 +296,10 @@ class AdamW(torch.optim.Optimizer):
 
         recovery.change_tensors(commit, Activity.UPDATING if is_step else None)
 
+    @property
+    def _ebbtide_overlaps(self) -> bool:
+        return self._overlap
+
     def _gradients(self) -> list[torch.Tensor]:
         return [gradient for _, _, gradient in self._with_gradients()]
 

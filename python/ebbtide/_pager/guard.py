@@ -62,19 +62,19 @@ def can_guard(tensor: torch.Tensor) -> bool:
 
 
 def is_guarded(value: object) -> bool:
-    return hasattr(type(value), "_ebbtide_guards")
+    return hasattr(dispatch_keys.class_of(value), "_ebbtide_guards")
 
 
 def guard(tensor: torch.Tensor, keeper: Keeper) -> None:
     """The keeper must release the tensor, or forget it when it dies. Repeating does no harm."""
     _keepers[id(tensor)] = keeper
-    kind = type(tensor)
+    kind = dispatch_keys.class_of(tensor)
     dispatch_keys.set_class(tensor, kind if is_guarded(tensor) else _guarded_class(kind))
 
 
 def release(tensor: torch.Tensor) -> None:
     if is_guarded(tensor):
-        dispatch_keys.set_class(tensor, type(tensor)._ebbtide_guards)  # type: ignore[attr-defined]
+        dispatch_keys.set_class(tensor, dispatch_keys.class_of(tensor)._ebbtide_guards)
     forget(id(tensor))
 
 

@@ -115,6 +115,9 @@ class Memory(Protocol):
     def store(self, tensor: torch.Tensor, *, offload: bool, layer: int) -> Stored:
         """Keep a movable tensor for backward. It may be a declared one."""
 
+    def expect_writes(self, tensor: torch.Tensor) -> None:
+        """If this fetched tensor is an activation, it may be written to before it is dropped."""
+
     def gradient_ready(self, gradient: torch.Tensor, key: int) -> None:
         """Backward has accumulated this movable gradient."""
 
