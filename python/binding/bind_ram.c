@@ -1,6 +1,7 @@
 /* What only RAM has: the allocator hook, the session, its blocks, and the gradient norm. */
 #include "binding.h"
 #include "os/capacity.h"
+#include "os/thread.h"
 
 static PyObject *hook(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *library = NULL;
@@ -80,6 +81,12 @@ static PyObject *is_crowded(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg
     return PyBool_FromLong(ebb_ram_is_crowded(ebb_process_ram()));
 }
 
+static PyObject *limit_teams(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    int depth = 0;
+    EBB_PARSE("i", &depth)
+    return PyLong_FromLong(ebb_os_thread_limit_teams(depth));
+}
+
 static PyObject *gradient_ready(PyObject *Py_UNUSED(module), PyObject *arguments) {
     void *storage = NULL;
     unsigned long long key = 0;
@@ -105,4 +112,4 @@ PyMethodDef ebb_py_ram_methods[] = {EBB_METHOD(hook),           EBB_METHOD(hook_
                                     EBB_METHOD(declare),        EBB_METHOD(make),
                                     EBB_METHOD(vacate),         EBB_METHOD(is_crowded),
                                     EBB_METHOD(gradient_ready), EBB_METHOD(sum_squares),
-                                    {NULL, NULL, 0, NULL}};
+                                    EBB_METHOD(limit_teams),    {NULL, NULL, 0, NULL}};

@@ -36,3 +36,9 @@ void ebb_os_thread_wait(pthread_cond_t *condition, pthread_mutex_t *lock, uint64
     struct timespec end = {(time_t)(end_ns / second_ns), (long)(end_ns % second_ns)};
     (void)pthread_cond_timedwait(condition, lock, &end);
 }
+
+int ebb_os_thread_limit_teams(int depth) {
+    int before = omp_get_max_active_levels();
+    omp_set_max_active_levels(depth);
+    return before;
+}

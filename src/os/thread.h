@@ -13,6 +13,8 @@
 #define omp_get_max_threads() 1
 #define omp_in_parallel() 0
 #define omp_set_num_threads(count) (void)(count)
+#define omp_get_max_active_levels() 0
+#define omp_set_max_active_levels(depth) (void)(depth)
 #endif
 
 /* Starts a thread with every signal blocked, so that the program's handlers never run on it.
@@ -25,5 +27,9 @@ void ebb_os_thread_nap(void);
 /* A condition that can be waited for with a time limit, whatever is done to the time of day. */
 void ebb_os_thread_init_condition(pthread_cond_t *condition);
 void ebb_os_thread_wait(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t most_ns);
+
+/* Sets how deeply this thread's OpenMP teams may nest, and returns the depth before. With 0 it runs
+ * every parallel region alone, even one that asks for a number of threads. */
+int ebb_os_thread_limit_teams(int depth);
 
 #endif

@@ -80,7 +80,7 @@ def warmed_up(make_model):
     ("compile_layer", "backend", "options"),
     [
         pytest.param(eager, None, {}, marks=pytest.mark.thorough),
-        (in_place, "inductor", {}),
+        pytest.param(in_place, "inductor", {}, marks=pytest.mark.thorough),
         pytest.param(wrapped, demanding_its_inputs, {}, marks=pytest.mark.thorough),
         pytest.param(by_forward, demanding_its_inputs, {}, marks=pytest.mark.thorough),
         (in_place, demanding_its_inputs, {"block": encoder_layer}),
@@ -104,10 +104,10 @@ def test_compiled_layers_keep_the_budget_of_eager_ones(compile_layer, backend, o
 
 
 def whole_model():
-    return in_place(LanguageModel(width=512, depth=4), "aot_eager")
+    return in_place(LanguageModel(width=512, depth=4), demanding_its_inputs)
 
 
-def test_a_whole_graph_is_right_with_its_state_offloaded_or_points_to_layers():
+def test_an_unknown_back_end_gets_all_its_weights_or_the_error_points_to_layers():
     resident = warmed_up(whole_model)
     session = tight_session(140)
     losses, weights = trained_within(session, whole_model)

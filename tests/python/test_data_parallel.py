@@ -75,6 +75,23 @@ def test_ddp_with_accumulation(as_view, options):
     assert paged.report.parameters.read_bytes > 20 * MIB
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("compiled_first", [False, True])
+@ranks.case
+def test_ddp_and_a_model_that_is_compiled_as_a_whole(compiled_first):
+    def wrap(model):
+        compile_model = functools.partial(torch.compile, backend="aot_eager")
+        if compiled_first:
+            return DistributedDataParallel(compile_model(model), bucket_cap_mb=8)
+        return compile_model(DistributedDataParallel(model, bucket_cap_mb=8))
+
+    resident = run(wrap)
+    run(wrap, tight_session(1024), overlap=True)  # the compiler needs room
+    paged = run(wrap, tight_session(44), overlap=True)
+    assert_same(paged, resident)
+    assert paged.report.parameters.read_bytes > 20 * MIB
+
+
 def checkpointed(model):
     for layer in model.layers:
         layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)

@@ -202,3 +202,34 @@ def test_two_ranks_under_torchrun(tmp_path):
     )
     assert got.stdout == wanted.stdout != ""
     assert got.stderr.count("in 3 steps") == 1
+
+
+COMPILING = """
+import sys, torch, transformers
+torch.manual_seed(0)
+width, folder = int(sys.argv[1]), sys.argv[2]
+model = transformers.GPT2LMHeadModel(transformers.GPT2Config(
+    vocab_size=512, n_positions=128, n_embd=width, n_layer=6, n_head=4, use_cache=False))
+rows = [{"input_ids": row, "labels": row} for row in torch.randperm(512).view(4, 128)]
+arguments = transformers.TrainingArguments(
+    folder, torch_compile=True, use_cpu=True, max_steps=3, per_device_train_batch_size=1,
+    save_strategy="no", report_to=[], disable_tqdm=True)
+transformers.Trainer(model, arguments, train_dataset=rows).train()
+torch.save(model.state_dict(), folder + "/model.pt")
+"""
+
+
+@pytest.mark.thorough
+def test_a_trainer_that_compiles_its_model(tmp_path):
+    def train(launch, *options, width=1024):
+        script = write(tmp_path / "s.py", COMPILING)
+        outcome = succeeded(launch(*options, script, width, tmp_path))
+        return outcome.peak_bytes, torch.load(tmp_path / "model.pt")
+
+    base_bytes, _ = train(python, width=8)
+    plain_bytes, wanted = train(python)
+    budget_bytes = base_bytes + 250 * MIB  # for 290 MiB of weights
+    assert plain_bytes > base_bytes + 1000 * MIB
+    peak_bytes, got = train(ebbtide_run, "--memory", budget_bytes)
+    assert is_same(got, wanted)
+    assert peak_bytes <= budget_bytes

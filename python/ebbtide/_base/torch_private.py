@@ -5,6 +5,7 @@ Importing it loads neither the compiler nor `torch.export`, and changes nothing.
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter, methodcaller
@@ -233,6 +234,8 @@ def backend_name(callback: object) -> str:
 #: In Inductor's generated code: what makes a view, checks only shapes, and selects a device.
 VIEW_FUNCTION, SHAPE_CHECK = "reinterpret_tensor", "assert_size_stride"
 DEVICE_SCOPE = "_DeviceGuard"
+#: In its kernels for the CPU: an atomic addition, and a thread's own part of a reduction.
+CPU_ATOMIC, THREADS_SUM = re.compile(r"(?<![.\w])atomic_add(_vec)?[(<]"), "_arr[tid]"
 #: The mark of a function that takes its inputs as one list, and empties it.
 BOXED_CALL = "_boxed_call"
 

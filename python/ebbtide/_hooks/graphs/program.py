@@ -27,6 +27,8 @@ class Step:
     uses: Sequence[str]
     #: It puts some of them into a container, through which later steps may use them.
     hands_on: bool
+    #: Its kernel's threads add to the same elements, in whatever order they get there.
+    races: bool
     #: Which of the function's results it makes.
     result_index: int | None
     #: After it, these variables are not needed again, and these not for a while.
@@ -55,7 +57,8 @@ class _Statement:
 
 def cut(source: str, name: str, file_name: str) -> Program | None:
     """None unless the last function of this name runs straight from a list to a tuple."""
-    found = [n for n in ast.walk(ast.parse(source)) if getattr(n, "name", None) == name]
+    module = ast.parse(source)
+    found = [n for n in ast.walk(module) if getattr(n, "name", None) == name]
     if not (found and isinstance(function := found[-1], ast.FunctionDef)):
         return None
     parameters = [parameter.arg for parameter in function.args.args if parameter.arg != "self"]
@@ -69,7 +72,16 @@ def cut(source: str, name: str, file_name: str) -> Program | None:
     ):
         return None
     statements = _with_results(list(map(_Statement, body)), last.value.elts)
-    return Program(parameters[0], _steps(statements, file_name), len(last.value.elts))
+    steps = _steps(statements, set(_racing_kernels(module)), file_name)
+    return Program(parameters[0], steps, len(last.value.elts))
+
+
+def _racing_kernels(module: ast.Module) -> Iterator[str]:
+    """Not those that also keep a sum for each thread, which one thread would round otherwise."""
+    for node in module.body:
+        text = ast.unparse(node.value) if isinstance(node, ast.Assign) else ""
+        if torch_private.CPU_ATOMIC.search(text) and torch_private.THREADS_SUM not in text:
+            yield from _names(node, ast.Store)
 
 
 def _names(node: ast.AST, kind: type[ast.expr_context]) -> list[str]:
@@ -128,9 +140,9 @@ def _with_results(body: list[_Statement], results: list[ast.expr]) -> list[_Stat
     return [statement for group in after for statement in group]
 
 
-def _steps(statements: list[_Statement], file_name: str) -> list[Step]:
+def _steps(statements: list[_Statement], racing: set[str], file_name: str) -> list[Step]:
     variables = {name for statement in statements for name in statement.writes} - {RESULT}
-    steps = [_step(statement, variables, file_name) for statement in statements]
+    steps = [_step(statement, variables, racing, file_name) for statement in statements]
     named_later: set[str] = set()
     next_use: dict[str, int] = {}
     kernels = 0  # from the end
@@ -149,7 +161,7 @@ def _steps(statements: list[_Statement], file_name: str) -> list[Step]:
     return steps
 
 
-def _step(statement: _Statement, variables: set[str], file_name: str) -> Step:
+def _step(statement: _Statement, variables: set[str], racing: set[str], file_name: str) -> Step:
     node, value = statement.node, getattr(statement.node, "value", None)
     checks_shapes = _called(value).startswith(torch_private.SHAPE_CHECK)
     # A compound statement may read what it has made, or make it only sometimes.
@@ -160,4 +172,5 @@ def _step(statement: _Statement, variables: set[str], file_name: str) -> Step:
         or isinstance(node.targets[0], ast.Subscript | ast.Attribute)
     )
     code = compile(ast.Module([node], []), file_name, "exec", dont_inherit=True)
-    return Step(code, () if checks_shapes else uses, hands_on, statement.result_index)
+    races = not racing.isdisjoint(statement.reads)
+    return Step(code, () if checks_shapes else uses, hands_on, races, statement.result_index)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
+from types import CodeType
 from typing import Any
 
 import torch
 
+from ... import _native
 from ..._base import torch_private
 from ..._base.tensors import Role, has_other_holders, is_dense
 from ..._pager.pager import Pager
@@ -76,7 +78,7 @@ class Run:
             self._hold_for([variables[name] for name in step.uses])
             if step.hands_on:
                 self._lasting_holds.append(self._hold)
-        exec(step.code, variables)
+        (_execute_alone if step.races else exec)(step.code, variables)
         for name in step.finished:
             del variables[name]
         for name in step.idle:
@@ -124,3 +126,12 @@ class Run:
             gradient = results[index] = gradient.clone()
         vars(gradient)["_ebbtide_may_leave"] = True
         self._memory.gradient_ready(gradient, key)
+
+
+def _execute_alone(code: CodeType, variables: dict[str, Any]) -> None:
+    """On one thread. That is one of the orders that several could take, and always the same."""
+    depth = _native.limit_teams(0)
+    try:
+        exec(code, variables)
+    finally:
+        _native.limit_teams(depth)
