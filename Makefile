@@ -17,15 +17,20 @@ THREAD_CHECKING = OMP_TOOL_LIBRARIES=$(shell clang -print-resource-dir)/../../li
     TSAN_OPTIONS=ignore_noninstrumented_modules=1
 
 C_FILES := $(shell find bench examples include python src tests -name '*.[ch]' -o -name '*.cpp')
+
+# Its wheel has ACL's headers, and the source against which Ascend's class is checked.
+TORCH_NPU_VERSION := 2.14.0
+TORCH_NPU := build/torch-npu-$(TORCH_NPU_VERSION)
+
 PACKAGE_FILES := CMakeLists.txt $(shell find cmake include python src -type f -not -name '*.pyc')
 
 .PHONY: demo test test-c test-python test-packaging test-gpu bench-gpu lint format clean
-.PHONY: test-rig test-threads build-tools test-tools lint-tools
+.PHONY: test-rig test-vendors test-threads build-tools test-tools lint-tools
 
 demo: .venv/installed
 	$(BIN)/python examples/finetune.py $(ARGS)
 
-test: test-python test-c test-rig test-packaging
+test: test-python test-c test-rig test-vendors test-packaging
 
 test-c: test-tools
 	cmake -S . -B build/test -G Ninja --log-level=WARNING -DEBB_TESTS=ON -DEBB_WERROR=ON
@@ -47,7 +52,7 @@ test-threads: test-tools
 test-packaging: .venv/installed .venv/dev test-tools
 	tests/packaging.sh $(BIN)/python
 
-test-python: .venv/installed .venv/dev test-tools
+test-python: .venv/installed .venv/dev $(TORCH_NPU)/downloaded test-tools
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses=2 --dist=loadfile \
 	    -m 'not thorough' $(ARGS)
 
@@ -56,7 +61,10 @@ test-rig: .venv/installed .venv/dev test-tools
 	OMP_WAIT_POLICY=passive PYTHON=$(BIN)/python tests/rig/run -m pytest -q \
 	    -m 'not thorough' tests/python/device $(ARGS) || [ $$? = 77 ]
 
-# These two need only PyTorch, transformers, CMake, a compiler and a GPU, and no network.
+test-vendors: .venv/installed $(TORCH_NPU)/downloaded test-tools
+	tests/vendors/declarations.sh $(BIN)/python $(TORCH_NPU)
+
+# These two need only PyTorch, transformers, CMake, a compiler and a GPU or NPU, and no network.
 test-gpu:
 	PYTHON=$(PYTHON) scripts/run-in-place.sh tests/gpu/run.py $(ARGS)
 
@@ -67,7 +75,8 @@ lint: .venv/dev lint-tools
 	clang-format --dry-run --Werror $(C_FILES)
 	cmake -S . -B build/lint -G Ninja --log-level=WARNING -DEBB_TESTS=ON -DEBB_PYTHON=ON \
 	    -DPython_EXECUTABLE=$(abspath $(BIN)/python)
-	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 8 -P $(JOBS) clang-tidy -p build/lint --quiet
+	printf '%s\n' $(filter-out tests/vendors/%,$(filter %.c,$(C_FILES))) | \
+	    xargs -n 8 -P $(JOBS) clang-tidy -p build/lint --quiet
 	PYTHON=$(BIN)/python tests/rig/tidy.sh
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -96,6 +105,11 @@ lint-tools: test-tools
 
 .venv/installed: .venv/created pyproject.toml $(PACKAGE_FILES)
 	$(BIN)/pip install '.[examples]'
+	touch $@
+
+$(TORCH_NPU)/downloaded: | .venv/created
+	$(BIN)/pip download --quiet --no-deps --only-binary=:all: --python-version=3.11 \
+	    --dest=$(TORCH_NPU) torch-npu==$(TORCH_NPU_VERSION)
 	touch $@
 
 .venv/dev: pyproject.toml | .venv/installed

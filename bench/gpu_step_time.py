@@ -25,7 +25,7 @@ import gpu_trainers
 import torch
 from ebbtide import _native
 from ebbtide._base.sizes import format_size, parse_size
-from ebbtide._device import cuda
+from ebbtide._device import vendors
 from gpu_trainers import Build, Trainer
 from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -131,7 +131,7 @@ def build(options: argparse.Namespace, device: torch.device) -> torch.nn.Module:
 
 
 def counters(trainer: Trainer) -> tuple[int, int, int]:
-    flushes = torch.cuda.memory_stats()["num_alloc_retries"]
+    flushes = vendors.current().module.memory_stats()["num_alloc_retries"]
     report = trainer.session and trainer.session.report().device
     return (report.to_host_bytes, report.to_device_bytes, flushes) if report else (0, 0, flushes)
 
@@ -142,23 +142,23 @@ def take_steps(trainer: Trainer, batch: torch.Tensor, count: int, deadline: floa
     while len(seconds) < 2 or (len(seconds) < count and time.monotonic() < deadline):
         before, start = counters(trainer), time.perf_counter()
         loss = trainer.step(batch)
-        torch.cuda.synchronize()
+        vendors.current().module.synchronize()
         seconds.append(time.perf_counter() - start)
     moved = [now - then for now, then in zip(counters(trainer), before, strict=True)]
     if trainer.session:
         report = trainer.session.report().device
         peaks, margin_bytes = (report.peak_bytes, report.peak_reserved_bytes), report.margin_bytes
     else:
-        peaks, margin_bytes = cuda.usage(batch.device)[1::2], 0
+        peaks, margin_bytes = vendors.current().usage(batch.device)[1::2], 0
     median = statistics.median(seconds[WARM_UP_STEPS:] or seconds[-1:])
     return Outcome(median, *peaks, loss.item(), *moved, margin_bytes)
 
 
 def measure(setup: Setup, options: argparse.Namespace, deadline: float) -> Outcome:
-    device = cuda.current_device()
+    device = vendors.current().current_device()
     gc.collect()
-    torch.cuda.empty_cache()
-    cuda.usage(device)
+    vendors.current().module.empty_cache()
+    vendors.current().usage(device)
     tokens = torch.Generator().manual_seed(0)
     batch = torch.randint(options.vocabulary, (options.rows, options.length), generator=tokens)
     try:
@@ -268,13 +268,14 @@ def parse_options(arguments: list[str]) -> argparse.Namespace:
 
 def main(arguments: list[str]) -> int | str:
     options = parse_options(arguments)
+    vendor = vendors.current()
     try:
-        device = cuda.current_device()
+        device = vendor.current_device()
     except ebbtide.Error as error:
-        return f"This benchmark needs an NVIDIA GPU: {error}"
-    name, device_bytes, _ = _native.cuda_devices(cuda.SYSTEM_DRIVER)[device.index]
+        return f"This benchmark needs {vendor.hardware}: {error}"
+    name, device_bytes, _ = vendor.devices()[device.index]
     probe_bytes = parse_size(options.probe, name="--probe")
-    link = _native.measure_link(cuda.SYSTEM_DRIVER, device.index, probe_bytes)
+    link = _native.measure_link(vendor.driver, device.index, probe_bytes)
     print(f"{name}, PyTorch {torch.__version__}, {options.rows * options.length} tokens a step.")
     print(f"The link moves {link[0] / 1e9:.1f} GB/s to the host, {link[1] / 1e9:.1f} GB/s back.")
     if name == "Mock GPU":

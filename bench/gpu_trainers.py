@@ -10,6 +10,7 @@ from unittest.mock import patch
 import ebbtide
 import torch
 import torch.distributed as dist
+from ebbtide._device import vendors
 
 LR = 1e-4
 MAX_NORM = 1.0
@@ -75,8 +76,11 @@ def fsdp2_offload(build: Build) -> Iterator[Trainer]:
     """One rank, on loopback."""
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
-    with patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"):
-        dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
+    kind = vendors.current().device_type
+    backends = f"cpu:gloo,{kind}:{dist.get_default_backend_for_device(kind)}"
+    loopback = {f"{name}_SOCKET_IFNAME": "lo" for name in ("GLOO", "NCCL", "HCCL")}
+    with patch.dict(os.environ, loopback):
+        dist.init_process_group(backends, store=dist.HashStore(), rank=0, world_size=1)
         try:
             model = build()
             for part in (*model.model.layers, model):

@@ -2,10 +2,10 @@
 #include "base/error.h"
 #include "binding.h"
 
-static ebb_status open_both(const char *library, int ordinal, ebb_device_options *options,
+static ebb_status open_both(ebb_driver_name name, int ordinal, ebb_device_options *options,
                             ebb_device **device) {
     ebb_error first = {0};
-    EBB_TRY(ebb_cuda_open(library, ordinal, &options->driver));
+    EBB_TRY(ebb_driver_open(name, ordinal, &options->driver));
     ebb_error_keep(&first, ebb_device_open(options, device));
     if (first.status != EBB_OK) {
         (void)options->driver->table->close(options->driver);
@@ -15,18 +15,19 @@ static ebb_status open_both(const char *library, int ordinal, ebb_device_options
 
 static PyObject *device_open(PyObject *Py_UNUSED(module), PyObject *arguments) {
     ebb_device_options options = {.host = ebb_process_ram()};
-    const char *library = NULL;
+    ebb_driver_name name = {0};
     int ordinal = 0;
     PyObject *allocator = NULL;
-    bool opened =
-        PyArg_ParseTuple(arguments, "ziOO&O&O&O&O&O&", &library, &ordinal, &allocator, ebb_py_size,
-                         &options.device_bytes, ebb_py_size, &options.margin_bytes, ebb_py_size,
-                         &options.page_bytes, ebb_py_size, &options.pinned_bytes, ebb_py_size,
-                         &options.segment_bytes, ebb_py_disk, &options.disk);
-    options.callbacks = ebb_py_callbacks(allocator);
+    int queues_on_host = 0;
+    bool opened = PyArg_ParseTuple(
+        arguments, "(sz)iOpO&O&O&O&O&O&", &name.back_end, &name.library, &ordinal, &allocator,
+        &queues_on_host, ebb_py_size, &options.device_bytes, ebb_py_size, &options.margin_bytes,
+        ebb_py_size, &options.page_bytes, ebb_py_size, &options.pinned_bytes, ebb_py_size,
+        &options.segment_bytes, ebb_py_disk, &options.disk);
+    options.callbacks = ebb_py_callbacks(allocator, queues_on_host);
     ebb_device *device = NULL;
     ebb_py_caller caller = {0};
-    opened = opened && EBB_CALL(open_both(library, ordinal, &options, &device));
+    opened = opened && EBB_CALL(open_both(name, ordinal, &options, &device));
     PyMem_Free((void *)options.disk.folders);
     return opened ? ebb_py_device(device, options.driver, allocator) : NULL;
 }

@@ -1,4 +1,4 @@
-/* What there is to know of CUDA devices without a session. */
+/* What there is to know of devices without a session. */
 #include "binding.h"
 
 #include "base/error.h"
@@ -8,13 +8,13 @@ enum {
     MOST_DEVICES = 64
 };
 
-static PyObject *cuda_devices(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    const char *library = NULL;
-    EBB_PARSE("z", &library)
+static PyObject *list_devices(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    ebb_driver_name name = {0};
+    EBB_PARSE("(sz)", &name.back_end, &name.library)
     ebb_device_facts facts[MOST_DEVICES];
     int count = 0;
     PyObject *devices =
-        EBB_CALL(ebb_cuda_list(library, facts, MOST_DEVICES, &count)) ? PyList_New(0) : NULL;
+        EBB_CALL(ebb_driver_list(name, facts, MOST_DEVICES, &count)) ? PyList_New(0) : NULL;
     for (int i = 0; devices && i < count && i < MOST_DEVICES; i++) {
         PyObject *one =
             Py_BuildValue("sKi", facts[i].name, (unsigned long long)facts[i].memory_bytes,
@@ -27,26 +27,26 @@ static PyObject *cuda_devices(PyObject *Py_UNUSED(module), PyObject *arguments) 
     return devices;
 }
 
-static ebb_status open_and_measure(const char *library, int ordinal, size_t size_bytes,
+static ebb_status open_and_measure(ebb_driver_name name, int ordinal, size_t size_bytes,
                                    ebb_link_rates *rates) {
     ebb_driver *driver = NULL;
     ebb_error first = {0};
-    EBB_TRY(ebb_cuda_open(library, ordinal, &driver));
+    EBB_TRY(ebb_driver_open(name, ordinal, &driver));
     ebb_error_keep(&first, ebb_device_measure_link(driver, size_bytes, rates));
     ebb_error_keep(&first, driver->table->close(driver));
     return ebb_error_raise(&first);
 }
 
 static PyObject *measure_link(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    const char *library = NULL;
+    ebb_driver_name name = {0};
     int ordinal = 0;
     size_t size_bytes = 0;
-    EBB_PARSE("ziO&", &library, &ordinal, ebb_py_size, &size_bytes)
+    EBB_PARSE("(sz)iO&", &name.back_end, &name.library, &ordinal, ebb_py_size, &size_bytes)
     ebb_link_rates rates = {0};
-    return EBB_CALL(open_and_measure(library, ordinal, size_bytes, &rates))
+    return EBB_CALL(open_and_measure(name, ordinal, size_bytes, &rates))
                ? Py_BuildValue("dd", rates.to_host_bytes_per_s, rates.to_device_bytes_per_s)
                : NULL;
 }
 
 PyMethodDef ebb_py_driver_methods[] = {
-    EBB_METHOD(cuda_devices), EBB_METHOD(measure_link), {NULL, NULL, 0, NULL}};
+    EBB_METHOD(list_devices), EBB_METHOD(measure_link), {NULL, NULL, 0, NULL}};

@@ -90,7 +90,7 @@ PyObject *ebb_py_abandon_devices(PyObject *module, PyObject *arguments);
 
 /* Callbacks that call the methods of the same names on `allocator`. An owner is a Python object,
  * of which the device keeps a reference until disown(). */
-ebb_device_callbacks ebb_py_callbacks(PyObject *allocator);
+ebb_device_callbacks ebb_py_callbacks(PyObject *allocator, bool queues_on_host);
 
 /* For an ebb_adamw_task, whose launcher is the allocator. */
 ebb_status ebb_py_launch_adamw(const ebb_slice *batch);

@@ -108,7 +108,7 @@ static ebb_status obtain(void *context, void *owner, size_t size_bytes,
     return *address ? EBB_OK
                     : ebb_fail(EBB_NO_MEMORY,
                                "the device has no %zu bytes free: lower device_memory, to leave "
-                               "room for the CUDA context and for other processes",
+                               "room for the driver's context and for other processes",
                                size_bytes);
 }
 
@@ -176,7 +176,11 @@ static ebb_status sum_squares(void *context, void *owner, ebb_device_stream stre
     return call(context, "sum_squares", NULL, "(O)", owner);
 }
 
-ebb_device_callbacks ebb_py_callbacks(PyObject *allocator) {
+static ebb_status submit(void *context) {
+    return call(context, "submit", NULL, "()");
+}
+
+ebb_device_callbacks ebb_py_callbacks(PyObject *allocator, bool queues_on_host) {
     return (ebb_device_callbacks){.context = allocator,
                                   .obtain = obtain,
                                   .arrive = arrive,
@@ -184,5 +188,6 @@ ebb_device_callbacks ebb_py_callbacks(PyObject *allocator) {
                                   .disown = disown,
                                   .usage = usage,
                                   .reserve = reserve,
-                                  .sum_squares = sum_squares};
+                                  .sum_squares = sum_squares,
+                                  .submit = queues_on_host ? submit : NULL};
 }

@@ -121,14 +121,17 @@ def moe_unpermute_backward(
 def moe_place_experts(loads: int, num_experts: int, num_ranks: int, ranks: int, /) -> None: ...
 
 # bind_driver.c
-def cuda_devices(library: str | None, /) -> list[tuple[str, int, int]]: ...
-def measure_link(library: str | None, ordinal: int, size_bytes: int, /) -> tuple[float, float]: ...
+_Driver = tuple[str, str | None]
+
+def list_devices(driver: _Driver, /) -> list[tuple[str, int, int]]: ...
+def measure_link(driver: _Driver, ordinal: int, size_bytes: int, /) -> tuple[float, float]: ...
 
 # bind_device.c
 def device_open(
-    library: str | None,
+    driver: _Driver,
     ordinal: int,
     callbacks: object,
+    queues_on_host: bool,
     device_bytes: int,
     margin_bytes: int,
     page_bytes: int,

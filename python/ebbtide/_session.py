@@ -49,7 +49,7 @@ class Session:
             The default is 80% of what is available.
         path: The folder for swap space, or several to stripe over. The default is in the user's
             cache folder.
-        device_memory: The most that PyTorch may reserve on the current CUDA device: bytes, or
+        device_memory: The most that PyTorch may reserve on the current GPU or NPU: bytes, or
             text such as "20GiB" or "80%". `attach` then moves a model that is on the CPU there.
         margin: The part of each budget kept free for what grows between two hooks.
         io_engine: "auto", "io_uring" or "threads".

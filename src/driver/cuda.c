@@ -1,11 +1,10 @@
 /* The device interface on NVIDIA's driver API. */
-#include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "driver/back_end.h"
 #include "driver/cuda_driver.h"
-#include "driver/driver.h"
 
 typedef struct cuda_device {
     ebb_driver device;
@@ -45,47 +44,6 @@ static ebb_status check(const ebb_cuda_driver *driver, const char *call, ebb_cu_
 }
 
 #define CALL(driver, name, ...) check((driver), #name, (driver)->name(__VA_ARGS__))
-
-/* Keeps the name of a missing symbol in `missing`. */
-static void *find(void *library, const char *symbol, const char **missing) {
-    void *function = dlsym(library, symbol);
-    if (!function) {
-        *missing = symbol;
-    }
-    return function;
-}
-
-static ebb_status start(const ebb_cuda_driver *driver, const char *file) {
-    ebb_cu_result result = driver->cuInit(0);
-    if (result == EBB_CUDA_ERROR_STUB_LIBRARY) {
-        return ebb_fail(EBB_UNSUPPORTED,
-                        "no CUDA driver: %s is the toolkit's stub, which only serves for linking",
-                        file);
-    }
-    if (check(driver, "cuInit", result) != EBB_OK) {
-        return ebb_fail(EBB_UNSUPPORTED, "no CUDA device can be used: %s", ebb_last_error());
-    }
-    return EBB_OK;
-}
-
-static ebb_status load_driver(const char *library, ebb_cuda_driver *driver) {
-    const char *file = library ? library : "libcuda.so.1";
-    /* It is never closed, since it may have started threads. Loading it again is cheap. */
-    void *loaded = dlopen(file, RTLD_NOW | RTLD_LOCAL);
-    if (!loaded) {
-        return ebb_fail(EBB_UNSUPPORTED, "no CUDA driver: %s", dlerror());
-    }
-    const char *missing = NULL;
-#define FIND(name, suffix, ...) driver->name = (ebb_##name *)find(loaded, #name #suffix, &missing);
-    EBB_CUDA_CALLS(FIND)
-#undef FIND
-    if (missing) {
-        return ebb_fail(EBB_UNSUPPORTED,
-                        "the CUDA driver %s has no %s: it must be for CUDA 11 or later", file,
-                        missing);
-    }
-    return start(driver, file);
-}
 
 static const ebb_cuda_driver *driver_of(ebb_driver *device) {
     return &((cuda_device *)device)->driver;
@@ -172,7 +130,7 @@ static ebb_status event_elapsed(ebb_driver *device, ebb_device_event start, ebb_
     EBB_TRY(enter(device));
     ebb_cu_result result = driver_of(device)->cuEventElapsedTime(&milliseconds, (ebb_cu_event)start,
                                                                  (ebb_cu_event)end);
-    *elapsed_ns = milliseconds > 0 ? (uint64_t)((double)milliseconds * 1e6) : 0;
+    *elapsed_ns = ebb_ns_of_ms(milliseconds);
     return leave(device, "cuEventElapsedTime", result);
 }
 
@@ -232,35 +190,29 @@ static ebb_status close_device(ebb_driver *device) {
     return status;
 }
 
-static const ebb_driver_table cuda_table = {
-    .close = close_device,
-    .stream_create = stream_create,
-    .stream_destroy = stream_destroy,
-    .stream_wait_event = stream_wait_event,
-    .stream_synchronize = stream_synchronize,
-    .event_create = event_create,
-    .event_destroy = event_destroy,
-    .event_record = event_record,
-    .event_query = event_query,
-    .event_synchronize = event_synchronize,
-    .event_elapsed = event_elapsed,
-    .copy_to_host = copy_to_host,
-    .copy_to_device = copy_to_device,
-    .fill_zeros = fill_zeros,
-    .host_pin = host_pin,
-    .host_unpin = host_unpin,
-    .host_map = host_map,
-    .memory_allocate = memory_allocate,
-    .memory_free = memory_free,
-};
+static const ebb_driver_table cuda_table = EBB_DRIVER_TABLE;
 
-static ebb_status describe(const ebb_cuda_driver *driver, int ordinal, int *handle,
-                           ebb_device_facts *facts) {
+static ebb_status start(ebb_driver *state, const char *library, int *count) {
+    const ebb_cuda_driver *driver = driver_of(state);
+    ebb_cu_result result = driver->cuInit(0);
+    if (result == EBB_CUDA_ERROR_STUB_LIBRARY) {
+        return ebb_fail(EBB_UNSUPPORTED,
+                        "no CUDA driver: %s is the toolkit's stub, which only serves for linking",
+                        library);
+    }
+    if (check(driver, "cuInit", result) != EBB_OK) {
+        return ebb_fail(EBB_UNSUPPORTED, "no CUDA device can be used: %s", ebb_last_error());
+    }
+    return CALL(driver, cuDeviceGetCount, count);
+}
+
+static ebb_status describe(ebb_driver *state, ebb_device_facts *facts) {
+    const ebb_cuda_driver *driver = driver_of(state);
+    int *handle = &((cuda_device *)state)->handle;
     size_t memory_bytes = 0;
     int maps = 0;
-    *facts = (ebb_device_facts){.ordinal = ordinal};
     EBB_TRY(CALL(driver, cuDriverGetVersion, &facts->driver_version));
-    EBB_TRY(CALL(driver, cuDeviceGet, handle, ordinal));
+    EBB_TRY(CALL(driver, cuDeviceGet, handle, facts->ordinal));
     EBB_TRY(CALL(driver, cuDeviceGetName, facts->name, (int)sizeof facts->name - 1, *handle));
     EBB_TRY(CALL(driver, cuDeviceTotalMem, &memory_bytes, *handle));
     EBB_TRY(CALL(driver, cuDeviceGetAttribute, &maps, EBB_CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY,
@@ -270,42 +222,21 @@ static ebb_status describe(const ebb_cuda_driver *driver, int ordinal, int *hand
     return EBB_OK;
 }
 
-ebb_status ebb_cuda_list(const char *library, ebb_device_facts *facts, int capacity, int *count) {
-    ebb_cuda_driver driver;
-    *count = 0;
-    EBB_TRY(load_driver(library, &driver));
-    EBB_TRY(CALL(&driver, cuDeviceGetCount, count));
-    for (int ordinal = 0; ordinal < *count && ordinal < capacity; ordinal++) {
-        int handle = 0;
-        EBB_TRY(describe(&driver, ordinal, &handle, &facts[ordinal]));
-    }
-    return EBB_OK;
-}
-
-static ebb_status join(cuda_device *cuda, const char *library, int ordinal) {
-    int count = 0;
-    EBB_TRY(load_driver(library, &cuda->driver));
-    EBB_TRY(CALL(&cuda->driver, cuDeviceGetCount, &count));
-    if (ordinal < 0 || ordinal >= count) {
-        return ebb_fail(EBB_UNSUPPORTED, "no CUDA device has the number %d: the driver sees %d",
-                        ordinal, count);
-    }
-    EBB_TRY(describe(&cuda->driver, ordinal, &cuda->handle, &cuda->device.facts));
+/* The primary context is the one that PyTorch uses. */
+static ebb_status join(ebb_driver *state) {
+    cuda_device *cuda = (cuda_device *)state;
     return CALL(&cuda->driver, cuDevicePrimaryCtxRetain, &cuda->context, cuda->handle);
 }
 
-ebb_status ebb_cuda_open(const char *library, int ordinal, ebb_driver **device) {
-    *device = NULL;
-    cuda_device *cuda = calloc(1, sizeof *cuda);
-    if (!cuda) {
-        return ebb_out_of_memory("a device");
-    }
-    ebb_status status = join(cuda, library, ordinal);
-    if (status != EBB_OK) {
-        free(cuda);
-        return status;
-    }
-    cuda->device.table = &cuda_table;
-    *device = &cuda->device;
-    return EBB_OK;
-}
+#define SYMBOL(name, suffix, ...) {#name #suffix, offsetof(cuda_device, driver.name)},
+static const ebb_symbol SYMBOLS[] = {EBB_CUDA_CALLS(SYMBOL){0}};
+
+const ebb_back_end ebb_cuda = {.name = "CUDA",
+                               .library = "libcuda.so.1",
+                               .oldest = "CUDA 11",
+                               .symbols = SYMBOLS,
+                               .state_bytes = sizeof(cuda_device),
+                               .table = &cuda_table,
+                               .start = start,
+                               .describe = describe,
+                               .join = join};

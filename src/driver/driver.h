@@ -1,7 +1,7 @@
 /* An accelerator, as far as moving bytes to and from it goes: streams, events, copies and memory.
  * Nothing here computes. Each vendor's back end is one table of functions.
  *
- * Any thread may call any function, and finds its own current device unchanged afterwards.
+ * Any thread may call any function, and if it has a current device finds that unchanged afterwards.
  * A failure's message names the driver's call and its error. The status is EBB_NO_MEMORY if memory
  * was refused, EBB_UNSUPPORTED if the driver or the device lacks something, and else EBB_IO. Work
  * on a stream can fail after its call has returned: a later call then reports it. */
@@ -14,8 +14,8 @@
 
 #include "ebbtide/status.h"
 
-/* The driver's own handles, so a framework's stream is passed as it is. A NULL stream is the
- * device's default stream. */
+/* A stream is the driver's own handle, so a framework's is passed as it is, and NULL is the
+ * device's default stream. An event must come from the table. */
 typedef struct ebb_driver_stream *ebb_device_stream;
 typedef struct ebb_driver_event *ebb_device_event;
 
@@ -25,8 +25,8 @@ typedef uint64_t ebb_device_address;
 typedef struct ebb_device_facts {
     char name[128];
     int ordinal;
-    int driver_version; /* in the vendor's form: 12040 is CUDA 12.4 */
-    uint64_t memory_bytes;
+    int driver_version;    /* 12040 is 12.4, and 0 is unknown */
+    uint64_t memory_bytes; /* 0 in a list, if the driver tells only of the current device */
     bool maps_host_memory; /* whether host_map() can work */
 } ebb_device_facts;
 
@@ -37,16 +37,17 @@ typedef struct ebb_driver_table ebb_driver_table;
 typedef struct ebb_driver {
     const ebb_driver_table *table;
     ebb_device_facts facts;
+    struct ebb_retiring *retiring; /* may be NULL */
 } ebb_driver;
 
 struct ebb_driver_table {
     /* Everything made through the device has been destroyed, freed or unpinned before. The handle
-     * is gone even on failure. */
+     * is gone even on failure. It may wait for work that destroyed events were part of. */
     ebb_status (*close)(ebb_driver *device);
 
     /* The new stream is ordered against no other, not even the default one, except by events. */
     ebb_status (*stream_create)(ebb_driver *device, ebb_device_stream *stream);
-    /* Returns at once; work already on the stream still runs. */
+    /* Work already on the stream still runs. The call may or may not wait for it. */
     ebb_status (*stream_destroy)(ebb_driver *device, ebb_device_stream stream);
     /* Later work on `stream` waits for what `event` holds at this call, so the event may be
      * recorded again or destroyed at once. The host does not wait. */
@@ -85,7 +86,8 @@ struct ebb_driver_table {
     /* Takes the start of a pinned range that no stream uses any more. It may or may not wait for
      * the whole device. */
     ebb_status (*host_unpin)(ebb_driver *device, void *address);
-    /* Where the device's own computations find the pinned range that starts at `address`. */
+    /* Where the device's own computations find the pinned range that starts at `address`. That
+     * address does not serve for copies or fills. */
     ebb_status (*host_map)(ebb_driver *device, void *address, ebb_device_address *mapped);
 
     /* For programs with no allocator of their own. No stream may still use what is freed. */
@@ -94,13 +96,20 @@ struct ebb_driver_table {
     ebb_status (*memory_free)(ebb_driver *device, ebb_device_address address);
 };
 
-/* The CUDA back end. `library` is the driver's file, or NULL for the system's libcuda.so.1.
- * With no driver or no device, both fail with EBB_UNSUPPORTED and say which is missing. */
+/* Which driver to load. */
+typedef struct ebb_driver_name {
+    const char *back_end; /* "CUDA", "HIP" or "ACL" */
+    /* The driver's file, or any library that depends on it: naming a framework's library finds the
+     * very copy that the framework uses. NULL is the system's. */
+    const char *library;
+} ebb_driver_name;
+
+/* With no driver or no device, these two fail with EBB_UNSUPPORTED and say which is missing. */
 
 /* Facts about the first `capacity` devices, and how many there are. Starts no context. */
-ebb_status ebb_cuda_list(const char *library, ebb_device_facts *facts, int capacity, int *count);
+ebb_status ebb_driver_list(ebb_driver_name name, ebb_device_facts *facts, int capacity, int *count);
 
-/* Joins the device's primary context, which is the one PyTorch uses. */
-ebb_status ebb_cuda_open(const char *library, int ordinal, ebb_driver **device);
+/* Works in the context that PyTorch uses. For ACL, that must be this thread's current one. */
+ebb_status ebb_driver_open(ebb_driver_name name, int ordinal, ebb_driver **device);
 
 #endif

@@ -23,6 +23,16 @@ function(ebb_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endfunction()
 
+# Runs that test's program on HIP and on ACL too, as NAME_hip and NAME_acl: see driver/opened.h.
+function(ebb_test_other_back_ends name)
+  foreach(back_end HIP ACL)
+    string(TOLOWER ${name}_${back_end} variant)
+    add_test(NAME ${variant} COMMAND test_${name})
+    set_tests_properties(${variant} PROPERTIES TIMEOUT 300
+                         ENVIRONMENT "STANDIN_BACK_END=${back_end};${ARGN}")
+  endforeach()
+endfunction()
+
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(suite IN LISTS suites)
   get_filename_component(folder ${suite} DIRECTORY)

@@ -19,6 +19,7 @@ from gpu_training import (
     assert_same_as_plain,
     assert_same_tensors,
     device,
+    gpu,
     llama,
     loss_of,
     on_host,
@@ -78,9 +79,9 @@ def every_budget_gives_the_same_bits(share):
 @case()
 def on_another_stream():
     budget_bytes = int(0.3 * plain().peak_bytes)
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with gpu.stream(gpu.Stream()):
         run = train(device_memory=budget_bytes)
-    torch.cuda.synchronize()
+    gpu.synchronize()
     assert_same(run, plain())
     assert run.peak_bytes <= budget_bytes, run.report
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import ebbtide
 import torch
-from ebbtide._device import cuda
+from ebbtide._device import vendors
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
 from training import VOCABULARY, LanguageModel, update
@@ -30,8 +30,12 @@ scale = FULL
 MEMORY = "80%"
 
 
+#: `torch.cuda`, or its counterpart.
+gpu = vendors.current().module
+
+
 def device():
-    return cuda.current_device()
+    return vendors.current().current_device()
 
 
 def tokens():
@@ -108,7 +112,7 @@ def train(
     **options,
 ):
     """Under a session it is `attach` that moves the model to the device."""
-    cuda.usage(device())
+    vendors.current().usage(device())
     with open_session(device_memory) as session:
         torch.manual_seed(0)
         model = make_model() if session else make_model().to(device())
@@ -121,7 +125,7 @@ def train(
             run_update(model, optimizer)
         weights = on_host(model.state_dict())
         report = session and session.report().device
-        peak_bytes = report.peak_bytes if report else cuda.usage(device())[1]
+        peak_bytes = report.peak_bytes if report else vendors.current().usage(device())[1]
     return Run(losses, weights, peak_bytes, report)
 
 

@@ -10,7 +10,7 @@ import ebbtide
 import gpu_training
 import torch
 from ebbtide._base import folders
-from gpu_training import assert_same_tensors, device, llama, on_host
+from gpu_training import assert_same_tensors, device, gpu, llama, on_host
 from memory_cases import MIB, allocated_with_workspaces, attached, open_session, step
 from registry import case, raises
 from torch import nn
@@ -30,13 +30,13 @@ def large_model(layers=32):
 def small_device():
     """Has no room for `large_model`. Yields a budget that it has room for."""
     budget_bytes = allocated_with_workspaces() + 40 * MIB
-    torch.cuda.empty_cache()
-    whole_bytes = torch.cuda.memory_reserved() + 104 * MIB
-    torch.cuda.set_per_process_memory_fraction(whole_bytes / torch.cuda.mem_get_info()[1])
+    gpu.empty_cache()
+    whole_bytes = gpu.memory_reserved() + 104 * MIB
+    gpu.set_per_process_memory_fraction(whole_bytes / gpu.mem_get_info()[1])
     try:
         yield budget_bytes
     finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+        gpu.set_per_process_memory_fraction(1.0)
 
 
 def folder_on_disk():
@@ -54,8 +54,8 @@ def a_model_larger_than_the_device_can_be_moved_there():
     wanted = evaluate(model, "cpu")
     with small_device() as budget_bytes, open_session(budget_bytes) as session:
         model.to(device())
-        assert torch.cuda.memory_allocated() <= budget_bytes
-        model.cuda()
+        assert gpu.memory_allocated() <= budget_bytes
+        getattr(model, device().type)()
         assert session.report().device.to_device_bytes == 0
         assert evaluate(model, device()) == wanted
     assert not hasattr(nn.Module._apply, "__wrapped__")
@@ -72,7 +72,7 @@ def moving_a_model_pages_its_gradients_too(by_swapping):
             model.to(device())
         finally:
             torch.__future__.set_swap_module_params_on_conversion(False)
-        assert torch.cuda.memory_allocated() <= budget_bytes
+        assert gpu.memory_allocated() <= budget_bytes
         assert all(torch.equal(w.grad.cpu(), w.detach().cpu() + 1) for w in model.parameters())
 
 
@@ -103,7 +103,9 @@ def a_stock_optimizer_that_was_resumed_follows_its_model(name):
         model(torch.ones(4, WIDTH)).sum().backward()
         earlier.step()
         earlier.zero_grad()
-        optimizer = getattr(torch.optim, name)((model if session else model.cuda()).parameters())
+        optimizer = getattr(torch.optim, name)(
+            (model if session else model.to(device())).parameters()
+        )
         optimizer.load_state_dict(earlier.state_dict())
         if session:
             session.attach(model, optimizer)
@@ -134,7 +136,7 @@ def reading_and_loading_evicted_weights_passes_the_device_by():
         assert_same_tensors(on_host(model.state_dict()), wanted)
         assert session.report().device.to_device_bytes == 0
         weight.cpu().sum().backward()
-        assert weight.grad.is_cuda
+        assert weight.grad.device == device()
 
 
 @case()
@@ -147,7 +149,7 @@ def a_model_larger_than_the_device_is_usable_after_close():
             step(model, optimizer, 4, WIDTH)
             wanted, output = on_host(model.state_dict()), evaluate(model, device())
         assert evaluate(model, device()) == output
-        assert torch.cuda.memory_allocated() <= budget_bytes
+        assert gpu.memory_allocated() <= budget_bytes
         file = io.BytesIO()
         torch.save(model.state_dict(), file)
         file.seek(0)
@@ -212,7 +214,7 @@ def transformers_saves_without_holding_every_weight():
     wanted = on_host(model.state_dict())
     del wanted["lm_head.weight"]
     size_bytes = sum(weight.nbytes for weight in wanted.values())
-    budget_bytes = torch.cuda.memory_allocated() + size_bytes // 2
+    budget_bytes = gpu.memory_allocated() + size_bytes // 2
     with gpu_training.open_session(budget_bytes) as session, folder_on_disk() as folder:
         trainer = hf.Trainer(model, TrainingArguments(folder), session=session)
         for save in (trainer.save_model, model.save_pretrained):

@@ -8,7 +8,8 @@ from unittest import mock
 import ebbtide
 import torch
 from ebbtide._device import memory as gpu_memory
-from gpu_training import MEMORY, device
+from ebbtide._device import vendors
+from gpu_training import MEMORY, device, gpu
 from registry import case, raises
 from torch import nn
 
@@ -39,9 +40,9 @@ def step(model, optimizer, *shape):
 
 def allocated_with_workspaces():
     """With what cuBLAS takes for a forward and a backward pass."""
-    torch.cuda.reset_peak_memory_stats()
+    gpu.reset_peak_memory_stats()
     nn.Linear(8, 8, device=device())(torch.ones(8, 8, device=device())).sum().backward()
-    return torch.cuda.max_memory_allocated()
+    return gpu.max_memory_allocated()
 
 
 def resident_bytes():
@@ -79,7 +80,7 @@ def ram_that_a_forward_takes_counts_against_memory():
 @case()
 def changing_lengths_pin_no_more_than_the_longest():
     lengths = random.Random(0)
-    with open_session(torch.cuda.memory_allocated() + 32 * MIB) as session:
+    with open_session(gpu.memory_allocated() + 32 * MIB) as session:
         trained = attached(session, nn.Sequential(nn.PReLU(), *(nn.ReLU() for _ in range(48))))
         step(*trained, 1 << 14, 16)
         longest_bytes = session.report().device.pinned_bytes
@@ -98,7 +99,7 @@ class Repeating(nn.PReLU):
 
 @case()
 def a_plan_for_smaller_tensors_pins_no_more_than_is_needed():
-    with open_session(torch.cuda.memory_allocated() + 24 * MIB) as session:
+    with open_session(gpu.memory_allocated() + 24 * MIB) as session:
         model, optimizer = attached(session, Repeating())
         pinned_bytes = []
         # The last two save as much, but the plan of one would send all of the other away.
@@ -119,8 +120,8 @@ class Shifting(nn.Module):
 
 @case()
 def what_is_reserved_stays_within_the_budget_as_lengths_change():
-    torch.cuda.empty_cache()
-    budget_bytes = torch.cuda.memory_reserved() + 200 * MIB
+    gpu.empty_cache()
+    budget_bytes = gpu.memory_reserved() + 200 * MIB
     with open_session(budget_bytes) as session:
         model, optimizer = attached(session, nn.Sequential(*(Shifting() for _ in range(10))))
         for share in (1, 0.8, 0.9):
@@ -128,7 +129,7 @@ def what_is_reserved_stays_within_the_budget_as_lengths_change():
             model(batch).expand(-1, 4).exp().mean().backward()  # large at the end, as logits are
             optimizer.step()
             optimizer.zero_grad()
-            assert torch.cuda.memory_reserved() <= budget_bytes
+            assert gpu.memory_reserved() <= budget_bytes
         report = session.report().device
         assert report.peak_bytes <= report.peak_reserved_bytes <= budget_bytes, report
 
@@ -146,10 +147,15 @@ def a_small_margin_lets_nearly_all_of_the_budget_be_used():
 
 
 def allocator_settings():
-    return torch.cuda.memory._snapshot()["allocator_settings"]
+    return gpu.memory._snapshot()["allocator_settings"]
 
 
-@case("", "max_split_size_mb:512", "expandable_segments:False")
+@case(
+    "",
+    "max_split_size_mb:512",
+    "expandable_segments:False",
+    applies=vendors.current().uses_expandable_segments,
+)
 def the_settings_of_the_allocator_are_put_back(chosen):
     configure = torch._C._accelerator_setAllocatorSettings
     at_first = allocator_settings()
@@ -157,7 +163,7 @@ def the_settings_of_the_allocator_are_put_back(chosen):
     configure(chosen)
     try:
         before = allocator_settings()
-        with open_session(torch.cuda.memory_reserved() + 256 * MIB):
+        with open_session(gpu.memory_reserved() + 256 * MIB):
             assert allocator_settings()["expandable_segments"] == ("expandable" not in chosen)
             assert allocator_settings()["max_split_size"] == before["max_split_size"]
         assert allocator_settings() == before

@@ -14,10 +14,11 @@ CASES = {}
 THOROUGH = set()
 
 
-def case(*variants, thorough=()):
+def case(*variants, thorough=(), applies=True):
     """Registers a function once, or once with each variant as its argument.
 
-    `thorough` has further variants, or is True for all of the function.
+    `thorough` has further variants, or is True for all of the function. Unless it `applies` to this
+    vendor, it is left out.
     """
     further = () if thorough is True else tuple(thorough)
 
@@ -35,7 +36,7 @@ def case(*variants, thorough=()):
             add(function.__name__, function, False)
         return function
 
-    return register
+    return register if applies else lambda function: function
 
 
 def all_cases():

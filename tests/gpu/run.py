@@ -11,7 +11,8 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 import ebbtide
 import torch
-from gpu_training import device
+from ebbtide._device import vendors
+from gpu_training import device, gpu
 from registry import all_cases
 
 
@@ -35,9 +36,9 @@ def run_cases(cases):
 
 def main(words):
     try:
-        name = torch.cuda.get_device_name(device())
+        name = gpu.get_device_name(device())
     except ebbtide.Error as error:
-        return f"These tests need an NVIDIA GPU: {error}"
+        return f"These tests need {vendors.current().hardware}: {error}"
     print(f"{name}, PyTorch {torch.__version__}")
     # Or two plain runs would differ.
     torch.use_deterministic_algorithms(True)

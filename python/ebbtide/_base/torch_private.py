@@ -7,7 +7,7 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter, methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ _optimizer: Any = sys.modules["torch.optim.optimizer"]
 
 
 def _optional(name: str) -> Any:
-    """None in an older release, or in a build without CUDA."""
+    """None in an older release."""
     return getattr(_C, name, None)
 
 
@@ -35,10 +35,6 @@ implementation: Callable[[Tensor | torch.UntypedStorage], int] = attrgetter("_cd
 storage_id: Callable[[Tensor], int] = _C._storage_address
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 storage_use_count: Callable[[int], int] = _C._storage_Use_Count
-#: It owns nothing: for device memory, mapped host memory, or the address 0.
-storage_at: Callable[[int, torch.device, int], torch.UntypedStorage] = (
-    _C._construct_storage_from_data_pointer
-)
 swap_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 forbid_address = _optional("_set_storage_data_ptr_access_error_msg")
 allow_address = _optional("_clear_storage_data_ptr_access_error_msg")
@@ -263,12 +259,42 @@ def no_grad_cell(outer: Any) -> Any:
     return next(cell for cell in outer.__closure__ if cell.cell_contents is outer.__wrapped__)
 
 
-# CUDA
+# Devices
 
-raw_stream = _optional("_cuda_getCurrentRawStream")
-memory_stats = _optional("_cuda_memoryStats")
-reset_memory_peaks = _optional("_cuda_resetPeakMemoryStats")
-memory_fraction = _optional("_cuda_getMemoryFraction")
-set_memory_fraction = _optional("_cuda_setMemoryFraction")
+
+class DeviceCalls(NamedTuple):
+    """The first five take a device's index, and are None in a build that has no such device."""
+
+    raw_stream: Any
+    memory_stats: Any
+    reset_memory_peaks: Any
+    memory_fraction: Any
+    set_memory_fraction: Any
+    storage_at: Callable[[int, torch.device, int], torch.UntypedStorage]
+
+
+def _device_calls(extension: Any, prefix: str) -> DeviceCalls:
+    def find(name: str) -> Any:
+        return getattr(extension, prefix + name, None)
+
+    return DeviceCalls(
+        find("getCurrentRawStream"),  # not torch_npu's NoWait variant, which leaves its queue full
+        find("memoryStats"),
+        find("resetPeakMemoryStats"),
+        find("getMemoryFraction"),
+        find("setMemoryFraction"),
+        extension._construct_storage_from_data_pointer,
+    )
+
+
+def cuda_calls() -> DeviceCalls:
+    return _device_calls(_C, "_cuda_")
+
+
+def npu_calls() -> DeviceCalls:
+    """Its operators take every storage for one of its own class, which PyTorch does not make."""
+    return _device_calls(sys.modules["torch_npu"]._C, "_npu_")
+
+
 configure_allocator = _optional("_accelerator_setAllocatorSettings")
 allocator_snapshot: Any = torch.cuda.memory._snapshot

@@ -17,7 +17,7 @@ from .._base.errors import Error
 from .._base.folders import network_warning, swap_folders
 from .._base.sizes import format_size
 from .._cpu import allocator
-from .._device import cuda
+from .._device import vendors
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _MAX_MAP_COUNT = Path("/proc/sys/vm/max_map_count")
@@ -102,28 +102,49 @@ def _memory() -> Iterator[Finding]:
 
 def _devices() -> Iterator[Finding]:
     """A machine with no GPU has nothing wrong with it."""
+    vendor = vendors.current()
     try:
-        devices = _native.cuda_devices(cuda.SYSTEM_DRIVER)
-    except Error as error:
-        yield "CUDA driver", f"none ({error})"
+        devices = vendor.devices()
+    except RuntimeError as error:
+        yield f"{vendor.back_end} driver", f"none ({error})"
+        yield from _devices_of_others(vendor)
     else:
-        yield from _describe_devices(devices)
-    yield "GPU support", "tested on a mock GPU; it has not yet run on a real GPU"
+        yield from _describe_devices(vendor, devices)
+        yield from _describe_link(vendor)
+    yield "GPU support", "tested on a mock GPU; it has not yet run on a real GPU or NPU"
 
 
-def _describe_devices(devices: list[tuple[str, int, int]]) -> Iterator[Finding]:
+def _devices_of_others(own: vendors.Vendor) -> Iterator[Finding]:
+    for vendor in (vendor for vendor in vendors.ALL if vendor is not own):
+        try:
+            found = _native.list_devices((vendor.back_end, None))
+        except Error:
+            continue
+        if found:
+            yield from _describe_devices(vendor, [vendors.DeviceFacts(*facts) for facts in found])
+            yield _warning(f"to use {vendor.hardware}, install {vendor.software}")
+
+
+def _describe_devices(
+    vendor: vendors.Vendor, devices: list[vendors.DeviceFacts]
+) -> Iterator[Finding]:
     for *_, version in devices[:1]:
-        yield "CUDA driver", f"for CUDA {version // 1000}.{version % 1000 // 10}"
+        release = f"for {vendor.back_end} {version // 1000}.{version % 1000 // 10}"
+        yield f"{vendor.back_end} driver", release if version else "found"
     for ordinal, (name, memory_bytes, _) in enumerate(devices):
-        yield f"  cuda:{ordinal}", f"{name}, {format_size(memory_bytes)}"
+        text = f"{name}, {format_size(memory_bytes)}" if memory_bytes else name
+        yield f"  {vendor.device_type}:{ordinal}", text
+
+
+def _describe_link(vendor: vendors.Vendor) -> Iterator[Finding]:
     try:
-        ordinal = cuda.current_device().index
-        rates = _native.measure_link(cuda.SYSTEM_DRIVER, ordinal, _LINK_PROBE_BYTES)
+        device = vendor.current_device()
+        rates = _native.measure_link(vendor.driver, device.index, _LINK_PROBE_BYTES)
     except RuntimeError as error:
         yield _warning(f"device_memory may not work: {error}")
     else:
         down, up = (format_size(int(rate)) for rate in rates)
-        yield "  link", f"{down}/s from cuda:{ordinal} to pinned memory, {up}/s back"
+        yield "  link", f"{down}/s from {device} to pinned memory, {up}/s back"
 
 
 def _folders(path: list[str] | None) -> Iterator[Finding]:

@@ -18,6 +18,7 @@ from .._base import torch_private
 from .._base.imports import after_import
 from .._base.patches import replaced
 from .._base.sizes import format_size, parse_size
+from .._device import vendors
 from .._session import Session
 
 _SHARE_OF_FREE = 0.9
@@ -86,14 +87,16 @@ class Supervisor:
             self._takes_on(parameter)
 
     def _takes_on(self, tensor: object) -> bool:
-        session = self._session
-        if not (isinstance(tensor, torch.Tensor) and tensor.is_cuda and session._may_add_device()):
+        session, vendor = self._session, vendors.current()
+        if not (
+            isinstance(tensor, torch.Tensor) and vendor.has(tensor) and session._may_add_device()
+        ):
             return False
         self._until_device.close()
-        with torch.cuda.device(tensor.device):
+        with vendor.module.device(tensor.device):
             budget = self._options.device_memory
             if budget is None:
-                free_bytes = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+                free_bytes = vendor.module.mem_get_info()[0] + vendor.module.memory_reserved()
                 budget = int(_SHARE_OF_FREE * free_bytes)
                 _say(
                     f"using {format_size(budget)} of {tensor.device}, 90% of what is free "

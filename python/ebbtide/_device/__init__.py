@@ -1,1 +1,1 @@
-"""Training on a CUDA device: PyTorch's side of src/memory/device."""
+"""Training on a device: PyTorch's side of src/memory/device."""

@@ -12,6 +12,7 @@ from .._base.patches import replaced
 from .._base.tensors import Role, is_plain
 from .._base.torch_private import MODULE_CONVERSION
 from .._pager.memory import Memory
+from .vendors import is_on_device
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
@@ -30,10 +31,10 @@ class _Conversion:
         return self._convert(tensor)
 
     def page(self, tensor: torch.Tensor | None) -> None:
-        if isinstance(tensor, nn.Parameter) and tensor.is_cuda:
+        if isinstance(tensor, nn.Parameter) and is_on_device(tensor):
             self._memory.adopt([tensor], Role.PARAMETER, may_change_device=False)
             grad = tensor.grad
-            if grad is not None and grad.is_cuda and torch_private.view_base(grad) is None:
+            if grad is not None and is_on_device(grad) and torch_private.view_base(grad) is None:
                 self._memory.declare(grad, Role.GRADIENT, id(tensor))
 
 
@@ -56,7 +57,7 @@ def paging_loaded_state(memory: Memory) -> AbstractContextManager[object]:
     def convert(stock: Any, *args: Any, **kwargs: Any) -> Any:
         memory.vacate()
         value = stock(*args, **kwargs)
-        if value.is_cuda:
+        if is_on_device(value):
             memory.adopt([value], Role.OPTIMIZER)
         return value
 

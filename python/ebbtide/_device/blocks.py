@@ -14,7 +14,7 @@ from .. import _native
 from .._base import torch_private
 from .._base.dispatch_keys import set_class
 from .._base.tensors import TO_THE_END, plain_type
-from . import cuda
+from . import vendors
 from .contents import Callbacks, Contents, contents_of
 from .interrupts import Uninterrupted
 
@@ -130,8 +130,10 @@ class Scheduler:
 
     def __init__(self, device: torch.device, *options: Any) -> None:
         self.device = device
-        driver = cuda.SYSTEM_DRIVER
-        self.handle = _native.device_open(driver, device.index or 0, Callbacks(device), *options)
+        self._vendor = vendor = vendors.current()
+        self.handle = _native.device_open(
+            vendor.driver, device.index or 0, Callbacks(device), vendor.queues_on_host, *options
+        )
         self.is_open = True
         #: It stays so after closing, if the device cannot hold everything.
         self.is_paging = True
@@ -144,7 +146,8 @@ class Scheduler:
 
     def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         with Uninterrupted() as interrupts:  # a callback cannot be undone halfway
-            return function((self.handle, cuda.stream(self.device), interrupts.heed), *arguments)
+            stream = self._vendor.stream(self.device)
+            return function((self.handle, stream, interrupts.heed), *arguments)
 
     def adopt(self, contents: Contents, role: int, key: int, *, is_fixed: bool = False) -> Block:
         arguments = (contents, contents.address, contents.size_bytes, is_fixed, role, key)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from .._base import torch_private
-from . import cuda
+from . import vendors
 
 #: It maps memory in such pages, for all but tensors under 1 MiB.
 _PAGE_BYTES = 20 << 20
@@ -16,7 +16,7 @@ _EXPANDABLE = "expandable_segments"
 
 
 def _is_native() -> bool:
-    return torch.cuda.get_allocator_backend() == "native"
+    return bool(vendors.current().module.get_allocator_backend() == "native")
 
 
 def page_bytes() -> int:
@@ -32,37 +32,40 @@ def _configure(*settings: str) -> None:
 def expandable_segments() -> Iterator[None]:
     """Free pages can then go back to the driver, whatever lies beside them. The user's own choice
     stands."""
-    found = torch_private.allocator_snapshot()["allocator_settings"] if _is_native() else {}
+    vendor = vendors.current()
+    may_be_set = vendor.uses_expandable_segments and _is_native()
+    found = torch_private.allocator_snapshot()["allocator_settings"] if may_be_set else {}
     before = found.get("PYTORCH_CUDA_ALLOC_CONF", "").strip(", ")
     if found.get(_EXPANDABLE, True) or _EXPANDABLE in before:
         yield
         return
     # A setting that is left out may fall back to its default, or may stay as it is.
     _configure(before, f"{_EXPANDABLE}:True")
-    torch.cuda.empty_cache()  # or long-lived tensors would settle in its fixed segments
+    vendor.module.empty_cache()  # or long-lived tensors would settle in its fixed segments
     try:
         yield
     finally:
         _configure(before, f"{_EXPANDABLE}:False")
         _configure(before)
-        torch.cuda.empty_cache()  # what is cached in expandable segments serves nothing now
+        vendor.module.empty_cache()  # what is cached in expandable segments serves nothing now
 
 
 @functools.cache
 def _whole_bytes(index: int) -> int:
-    return int(torch.cuda.get_device_properties(index).total_memory)
+    return int(vendors.current().module.get_device_properties(index).total_memory)
 
 
 def reserve(size_bytes: int, limit_bytes: int, device: torch.device) -> bool:
     """See ebb_device_callbacks. At a limit the allocator gives back its cache before it fails."""
+    vendor = vendors.current()
     if size_bytes == 0:
-        torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved(device) <= limit_bytes
+        vendor.module.empty_cache()
+        return int(vendor.module.memory_reserved(device)) <= limit_bytes
     index = device.index
     # Rounded up, or the user's limit could lose a byte each time that it is put back.
-    fraction = min(math.nextafter(torch_private.memory_fraction(index), 2), 1.0)
+    fraction = min(math.nextafter(vendor.calls.memory_fraction(index), 2), 1.0)
     try:
-        torch_private.set_memory_fraction(min(fraction, limit_bytes / _whole_bytes(index)), index)
-        return cuda.allocate(size_bytes, device) is not None
+        vendor.calls.set_memory_fraction(min(fraction, limit_bytes / _whole_bytes(index)), index)
+        return vendors.allocate(size_bytes, device) is not None
     finally:
-        torch_private.set_memory_fraction(fraction, index)
+        vendor.calls.set_memory_fraction(fraction, index)

@@ -13,12 +13,12 @@ from .._base.torch_private import (
     forbid_address,
     has_storage,
     implementation,
-    storage_at,
     storage_id,
 )
 from .._pager import guard, paging
-from . import caching, cuda
+from . import caching, vendors
 from .kernels import Kernels
+from .vendors import storage_at
 
 _ABSENT = (
     "Ebbtide has moved this tensor off the device, and this access goes around PyTorch's Python "
@@ -135,11 +135,12 @@ class Callbacks(Kernels):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        self._vendor = vendors.current()
         #: What is on its way, and slices of optimizer state.
         self._obtained: dict[int, torch.UntypedStorage] = {}
 
     def obtain(self, owner: Contents | None, size_bytes: int) -> tuple[int]:
-        storage = cuda.allocate(size_bytes, self._device)
+        storage = vendors.allocate(size_bytes, self._device)
         if storage is None:
             return (0,)
         self._obtained[storage.data_ptr()] = storage
@@ -154,7 +155,10 @@ class Callbacks(Kernels):
             owner.leave()
 
     def usage(self) -> tuple[int, ...]:
-        return cuda.usage(self._device)
+        return self._vendor.usage(self._device)
+
+    def submit(self) -> None:
+        self._vendor.submit(self._device)
 
     def reserve(self, size_bytes: int, limit_bytes: int) -> tuple[bool]:
         return (caching.reserve(size_bytes, limit_bytes, self._device),)

@@ -8,7 +8,7 @@ from .. import _native
 from .._base import torch_private
 from .._base.tensors import has_strides, is_dense, is_plain
 from .._pager import paging
-from . import cuda
+from . import vendors
 from .blocks import block_of
 
 
@@ -19,7 +19,7 @@ def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tens
             return _copy(*args[:2])
         if name == "contiguous" and len(args) == 1 and not kwargs and args[0].is_contiguous():
             return cast(torch.Tensor, args[0])
-        if name in ("to", "cpu", "cuda") and args and _has_left(args[0]):
+        if name in ("to", "cpu", vendors.current().device_type) and args and _has_left(args[0]):
             return _move(args[0], _destination(name, args, kwargs))
     return None
 
@@ -77,8 +77,8 @@ def _destination(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> to
 
 
 def _move(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor | None:
-    if device == torch.device("cuda"):
-        device = cuda.current_device()
+    if device == torch.device(tensor.device.type):
+        device = vendors.current().current_device()
     if device == tensor.device:
         return tensor
     if device != torch.device("cpu") or not _is_one_span(tensor):

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from .._base.tensors import DTYPE_CODES, Layout
-from .._base.torch_private import storage_at
 from .._pager.update import Arrays, StateArray, state_arrays
 from . import arithmetic
+from .vendors import storage_at
 
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 

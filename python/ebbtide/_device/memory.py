@@ -1,4 +1,4 @@
-"""The memory of a model that computes on a CUDA device, over pinned RAM and disk."""
+"""The memory of a model that computes on a device, over pinned RAM and disk."""
 
 import dataclasses
 import itertools
@@ -32,7 +32,7 @@ from .._pager import paging
 from .._pager.memory import Stored
 from .._pager.policy import OPTIMIZER_MODES, Policy, Size, placement_by_hand
 from .._trace.report import OF_THE_STEPS, DeviceReport, Report, from_counts
-from . import arrival, caching, cuda, pretrained, sliced
+from . import arrival, caching, pretrained, sliced, vendors
 from .blocks import ACTIVATION, Block, Loan, Scheduler, block_of
 from .contents import Contents, absent
 from .gate import Hold, can_gate, gate, is_gated
@@ -44,7 +44,6 @@ SMALLEST_BYTES = 512 << 10
 SEGMENT_BYTES = 0
 PINNED_BYTES = 0
 
-_OLDEST_TORCH = "2.11.0.dev0"
 _state_keys = itertools.count(1)
 _Result = TypeVar("_Result")
 
@@ -86,13 +85,17 @@ class DeviceMemory:
 
     def __init__(self, device_memory: Size, *, margin_bytes: int, disk: Sequence[object]) -> None:
         parse_size(device_memory, name="device_memory")
+        self._vendor = vendor = vendors.current()
         try:
-            devices = _native.cuda_devices(cuda.SYSTEM_DRIVER)
-            self._device = cuda.current_device()
+            devices = vendor.devices()
+            self._device = vendor.current_device()
         except Error as error:
-            raise Error(f"device_memory needs an NVIDIA GPU: {error}") from None
-        if torch.__version__ < _OLDEST_TORCH:
-            raise Error(f"device_memory needs PyTorch 2.11 or later, not {torch.__version__}")
+            raise Error(f"device_memory needs {vendor.hardware}: {error}") from None
+        if torch.__version__ < f"{vendor.oldest_torch}.0.dev0":
+            raise Error(
+                f"device_memory needs PyTorch {vendor.oldest_torch} or later, "
+                f"not {torch.__version__}"
+            )
         self._name, whole_bytes, _ = devices[self._device.index or 0]
         budget_bytes = parse_size(device_memory, name="device_memory", whole_bytes=whole_bytes)
         if budget_bytes > whole_bytes:
@@ -120,7 +123,7 @@ class DeviceMemory:
         self._undo.enter_context(arrival.paging_loaded_state(self))
         self._undo.enter_context(replaced(*export_tracer(), _export_holding_weights))
         self._undo.enter_context(caching.expandable_segments())
-        cuda.usage(self._device)  # an earlier peak is not this session's
+        vendor.usage(self._device)  # an earlier peak is not this session's
 
     @property
     def scheduler(self) -> Scheduler:
@@ -142,7 +145,8 @@ class DeviceMemory:
             if not (parameter.is_cpu or parameter.is_meta or is_here):
                 raise Error(
                     f"{name} is on {parameter.device}, but this session is for {self._device}, "
-                    "which was current when it opened: call torch.cuda.set_device() before that"
+                    f"which was current when it opened: call "
+                    f"torch.{self._device.type}.set_device() before that"
                 )
 
     def set_policy(self, policy: Policy) -> None:
@@ -152,7 +156,7 @@ class DeviceMemory:
     # Which tensors
 
     def _is_here(self, value: object) -> TypeGuard[torch.Tensor]:
-        return is_ordinary(value) and value.is_cuda and value.device == self._device
+        return is_ordinary(value) and not value.is_cpu and value.device == self._device
 
     def is_movable(self, value: object) -> TypeGuard[torch.Tensor]:
         with torch_private.no_torch_function():
@@ -163,7 +167,8 @@ class DeviceMemory:
                     block.is_sliced or block.is_fixed
                 )
             storage = value.untyped_storage()
-            return storage.nbytes() >= SMALLEST_BYTES and storage.resizable()
+            may_move = storage.nbytes() >= SMALLEST_BYTES and storage.resizable()
+            return may_move and self._vendor.is_in_plain_format(value)
 
     def storage_key(self, value: object) -> int | None:
         with torch_private.no_torch_function():
@@ -315,10 +320,10 @@ class DeviceMemory:
 
     def begin(self, activity: Activity, claim: bool = False) -> None:
         if activity in (Activity.FORWARD, Activity.EVALUATING):
-            if torch.cuda.is_current_stream_capturing():
+            if self._vendor.module.is_current_stream_capturing():
                 raise Error(
-                    "a CUDA graph cannot be captured under device_memory: it would keep the "
-                    "addresses of tensors that move"
+                    f"no {self._device.type.upper()} graph can be captured under device_memory: "
+                    "it would keep the addresses of tensors that move"
                 )
             self.scheduler.unpin()
         self.scheduler.settle(thoroughly=True)
@@ -361,22 +366,22 @@ class DeviceMemory:
         if size_bytes := self.scheduler.call(_native.report)["peak_pageable_bytes"]:
             self._warned_of_pinning = True
             message = (
-                f"The CUDA driver refused to pin {format_size(size_bytes)} of host memory. "
-                "Ebbtide uses ordinary memory instead, so transfers are slower and may hold up "
-                "the computation."
+                f"The {self._vendor.back_end} driver refused to pin {format_size(size_bytes)} of "
+                "host memory. Ebbtide uses ordinary memory instead, so transfers are slower and "
+                "may hold up the computation."
             )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def hold(self, tensors: Sequence[torch.Tensor], *, key: int, write: bool) -> object:
         with torch_private.no_torch_function():
-            on_host = [tensor for tensor in tensors if not tensor.is_cuda]
+            on_host = [tensor for tensor in tensors if not self._vendor.has(tensor)]
             return (
                 Hold(self.scheduler, tensors, key=key, write=write),
                 self._host.hold(on_host, key=key, write=write) if on_host else None,
             )
 
     def store(self, tensor: torch.Tensor, *, offload: bool, layer: int) -> Stored:
-        if not tensor.is_cuda:
+        if not self._vendor.has(tensor):
             return _Kept(tensor)
         block = block_of(tensor) or self.scheduler.adopt(
             Contents(tensor.untyped_storage(), is_present=True), ACTIVATION, 0

@@ -7,7 +7,7 @@ import torch
 
 from .. import _native
 from .._base.tensors import Layout
-from . import cuda
+from . import vendors
 from .blocks import Block
 from .contents import Contents
 
@@ -30,7 +30,7 @@ def _copy_whole(block: Block, storage: torch.UntypedStorage, *, write: bool) -> 
 
 
 def _allocate(contents: Contents) -> torch.UntypedStorage | None:
-    return cuda.allocate(contents.size_bytes, contents.storage.device)
+    return vendors.allocate(contents.size_bytes, contents.storage.device)
 
 
 @contextmanager

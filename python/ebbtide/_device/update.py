@@ -16,10 +16,20 @@ from .._base.tensors import (
     is_dense,
     is_ordinary,
 )
-from .._base.torch_private import storage_at
 from .._pager import paging
-from .._pager.update import SCALES, STATE_GROUP, Arrays, StateArray, Task, Update, UpdateOptions
-from . import arithmetic, norm
+from .._pager.update import (
+    EXP_AVG,
+    EXP_AVG_SQ,
+    MAX_EXP_AVG_SQ,
+    SCALES,
+    STATE_GROUP,
+    Arrays,
+    StateArray,
+    Task,
+    Update,
+    UpdateOptions,
+)
+from . import arithmetic, norm, vendors
 from .blocks import ACTIVATION, Block, Scheduler, block_of
 from .contents import Contents, absent
 from .gate import gate
@@ -168,7 +178,7 @@ class _Scaling:
             storage = self.storages[0]
             if block:  # whose own storage withholds its address
                 contents = block.contents
-                storage = storage_at(contents.address, storage.device, contents.size_bytes)
+                storage = vendors.storage_at(contents.address, storage.device, contents.size_bytes)
             self._layout.on(storage).mul_(self.factor)
             self.has_begun = True
         del loan
@@ -178,8 +188,11 @@ class DeviceUpdater:
     """See `Updater`."""
 
     def takes(self, tensor: torch.Tensor) -> bool:
+        vendor = vendors.current()
         with torch_private.no_torch_function():
-            return is_ordinary(tensor) and tensor.is_cuda
+            if not (is_ordinary(tensor) and vendor.has(tensor)):
+                return False
+            return block_of(tensor) is not None or vendor.is_in_plain_format(tensor)
 
     def sum_squares(self, gradients: Sequence[torch.Tensor]) -> float:
         return norm.sum_squares(gradients)
@@ -194,8 +207,7 @@ class DeviceUpdater:
         if scheduler is None:
             state = parameter.new_empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
             return state.zero_() if given is None else state.copy_(given)
-        is_mappable = not kind.name.startswith("master")
-        handle = scheduler.call(_native.device_make_state, layout.size_bytes, is_mappable)
+        handle = scheduler.call(_native.device_make_state, layout.size_bytes, _is_mappable(kind))
         state, contents = absent(layout, scheduler.device)
         gate(state, Block(scheduler, handle, contents, Role.OPTIMIZER, is_sliced=True))
         if given is not None:
@@ -251,6 +263,13 @@ class DeviceUpdater:
 
 
 DEVICE_UPDATER = DeviceUpdater()
+
+
+def _is_mappable(kind: StateArray) -> bool:
+    """Wide moments go straight to the fused kernel. Packed ones are copied out and back."""
+    if vendors.current().copies_mapped_memory:
+        return not kind.name.startswith("master")
+    return kind in (EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ)
 
 
 def _open_scheduler(parameter: torch.Tensor) -> Scheduler | None:

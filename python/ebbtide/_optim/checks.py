@@ -78,8 +78,8 @@ def _check_gradient(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
     updater = updater_for(parameter)
     if not (updater.takes(local(parameter)) and updater.takes(local(gradient))):
         raise TypeError(
-            f"ebbtide.AdamW takes ordinary tensors on the CPU or a CUDA device, not a "
-            f"{type(parameter).__name__} on {parameter.device}"
+            "ebbtide.AdamW takes ordinary tensors on the CPU, a GPU or an NPU, in the plain "
+            f"storage format, not this {type(parameter).__name__} on {parameter.device}"
         )
     if parameter.dtype not in DTYPE_CODES or gradient.dtype not in (parameter.dtype, torch.float32):
         raise TypeError(

@@ -12,6 +12,7 @@ from .._base.ranks import is_dtensor, local, spread_like
 from .._base.tensors import dense_strides, has_strides
 from .._cpu.update import HostUpdater
 from .._device.update import DEVICE_UPDATER
+from .._device.vendors import is_on_device
 from .._pager import paging, update
 from .._pager.update import StateArray, Updater, state_arrays
 from . import packing
@@ -41,7 +42,7 @@ OWN_NAMES = frozenset(["step", *(kind.name for kind in _WIDE), *_UNPACKED_NAMES]
 
 
 def updater_for(parameter: torch.Tensor) -> Updater:
-    return DEVICE_UPDATER if parameter.is_cuda else _HOST_UPDATER
+    return DEVICE_UPDATER if is_on_device(parameter) else _HOST_UPDATER
 
 
 # For an update

@@ -31,8 +31,8 @@ _WITHOUT_ELEMENTS = frozenset(
     """
     __len__ device dim dtype element_size grad grad_dtype grad_fn
     is_conj is_contiguous is_cpu is_cuda is_floating_point is_inference is_leaf is_meta is_neg
-    is_nested is_quantized is_sparse itemsize layout nbytes ndim numel requires_grad requires_grad_
-    shape size storage_offset stride
+    is_nested is_npu is_quantized is_sparse itemsize layout nbytes ndim numel requires_grad
+    requires_grad_ shape size storage_offset stride
     """.split()  # noqa: SIM905
 ).union(torch_private.METHODS_WITHOUT_ELEMENTS, torch_private.PROPERTIES_WITHOUT_ELEMENTS)
 

@@ -16,7 +16,7 @@ from transformers import modeling_utils
 from .._checkpoint import _progress, _storage_errors, tensor_file
 from .._checkpoint.tensor_file import Seal
 from .._checkpoint.tree import Packed, identity
-from .._device import pretrained
+from .._device import pretrained, vendors
 from .._pager import recovery
 from . import _seals
 from ._conversion import Conversion
@@ -64,7 +64,7 @@ def _split_by_size(stock: Callable[..., Any], state: State, **options: Any) -> A
     """The stock function takes addresses, which would hold every weight on its device."""
     stand_ins = {
         name: torch.empty(value.shape, dtype=value.dtype, device="meta")
-        if isinstance(value, torch.Tensor) and value.is_cuda
+        if isinstance(value, torch.Tensor) and vendors.is_on_device(value)
         else value
         for name, value in state.items()
     }

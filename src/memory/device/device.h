@@ -58,6 +58,10 @@ typedef struct ebb_device_callbacks {
     /* Puts the sum of squares of a whole, usable gradient on `stream`, and keeps the result, on the
      * device, in place of this owner's last. */
     ebb_status (*sum_squares)(void *context, void *owner, ebb_device_stream stream);
+
+    /* For a caller that queues its work on the host: hands all of it to the driver, so that what
+     * we put on its streams next comes after it. A failure counts as the driver's. May be NULL. */
+    ebb_status (*submit)(void *context);
 } ebb_device_callbacks;
 
 /* ---- Opening and closing ---- */

@@ -80,6 +80,13 @@ extern const ebb_memory ebb_device_table;
 bool ebb_device_open_lanes(ebb_device *device);
 void ebb_device_close_lanes(ebb_device *device);
 
+/* Comes before anything is put on one of the caller's streams. An event would otherwise miss work
+ * that the host has queued, and a wait would hold that work up. */
+bool ebb_device_submit(ebb_device *device, ebb_device_stream stream);
+
+/* The event holds all the work that is meant for `stream` so far. */
+bool ebb_device_record(ebb_device *device, ebb_device_event event, ebb_device_stream stream);
+
 /* Later work on `later` waits for all that is on `earlier` now. */
 bool ebb_device_order(ebb_device *device, ebb_wait reason, ebb_device_stream later,
                       ebb_device_stream earlier);

@@ -37,10 +37,21 @@ void ebb_device_destroy_event(ebb_device *device, ebb_device_event *event) {
     }
 }
 
+bool ebb_device_submit(ebb_device *device, ebb_device_stream stream) {
+    const ebb_device_callbacks *callbacks = &device->callbacks;
+    return !callbacks->submit || stream == device->outward.stream ||
+           stream == device->inward.stream ||
+           ebb_device_driver_ok(device, callbacks->submit(callbacks->context));
+}
+
+bool ebb_device_record(ebb_device *device, ebb_device_event event, ebb_device_stream stream) {
+    return ebb_device_submit(device, stream) && EBB_DRIVE(device, event_record, event, stream);
+}
+
 bool ebb_device_order(ebb_device *device, ebb_wait reason, ebb_device_stream later,
                       ebb_device_stream earlier) {
     return later == earlier ||
-           (EBB_DRIVE(device, event_record, device->fence, earlier) &&
+           (ebb_device_record(device, device->fence, earlier) && ebb_device_submit(device, later) &&
             ebb_device_driver_ok(device,
                                  ebb_stream_waits(device->driver, reason, later, device->fence)));
 }
@@ -83,6 +94,9 @@ double ebb_device_lane_rate(ebb_device *device, ebb_lane *lane) {
 /* A second failure means a dead context, in which nothing runs any more. */
 void ebb_device_drain(ebb_device *device, ebb_device_stream stream) {
     ebb_driver *driver = device->driver;
+    if (!ebb_device_submit(device, stream)) {
+        (void)ebb_device_submit(device, stream);
+    }
     if (!ebb_device_driver_ok(device, driver->table->stream_synchronize(driver, stream))) {
         (void)driver->table->stream_synchronize(driver, stream);
     }

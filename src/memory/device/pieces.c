@@ -147,7 +147,8 @@ bool ebb_device_is_all_zeros(const ebb_device_piece *piece) {
 static bool start_filling(ebb_device *device, ebb_device_piece *piece) {
     if (ebb_device_is_all_zeros(piece)) {
         ebb_device_destroy_event(device, &piece->arrival);
-        return EBB_DRIVE(device, fill_zeros, piece->address, piece->base.size_bytes,
+        return ebb_device_submit(device, device->sched.stream) &&
+               EBB_DRIVE(device, fill_zeros, piece->address, piece->base.size_bytes,
                          device->sched.stream);
     }
     if (!ebb_device_order(device, EBB_WAIT_TO_FETCH, device->inward.stream, device->sched.stream)) {
@@ -193,7 +194,8 @@ bool ebb_device_arrive(ebb_device *device, ebb_device_piece *piece) {
     }
     if (!piece->arrival) {
         ebb_device_use(device, piece);
-    } else if (ebb_device_driver_ok(device,
+    } else if (ebb_device_submit(device, device->sched.stream) &&
+               ebb_device_driver_ok(device,
                                     ebb_stream_waits(device->driver, EBB_WAIT_FOR_FETCH,
                                                      device->sched.stream, piece->arrival))) {
         piece->user = device->sched.stream;

@@ -87,7 +87,7 @@ static bool hand_to_device(ebb_device *device, ebb_buffer *buffer, ebb_rack rack
         buffer->piece->transfers++;
     }
     ebb_device_put_on(device, buffer, rack);
-    return EBB_DRIVE(device, event_record, buffer->event, stream);
+    return ebb_device_record(device, buffer->event, stream);
 }
 
 bool ebb_device_download(ebb_device *device, ebb_segment *segment, bool wait) {

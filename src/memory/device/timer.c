@@ -39,7 +39,7 @@ void ebb_device_open_mark(ebb_sched *sched, bool traced) {
     ebb_device_close_mark(device);
     ebb_device_read_marks(device);
     ebb_mark *mark = spare_mark(device);
-    if (!mark || !EBB_DRIVE(device, event_record, mark->opened, device->sched.stream)) {
+    if (!mark || !ebb_device_record(device, mark->opened, device->sched.stream)) {
         return;
     }
     mark->tracer = traced ? &device->sched.tracer : NULL;
@@ -54,7 +54,7 @@ void ebb_device_open_mark(ebb_sched *sched, bool traced) {
 void ebb_device_close_mark(ebb_device *device) {
     ebb_timer *timer = &device->timer;
     if (timer->open_mark) {
-        (void)EBB_DRIVE(device, event_record, timer->open_mark->closed, device->sched.stream);
+        (void)ebb_device_record(device, timer->open_mark->closed, device->sched.stream);
         timer->open_mark = NULL;
     }
 }

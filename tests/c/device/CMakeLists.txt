@@ -2,7 +2,7 @@
 # host does to pinned memory.
 add_library(device_rig OBJECT allocator.c host_side.c kernels.c rig.c training.c ../ram/scratch.c)
 target_include_directories(device_rig PUBLIC ${PROJECT_SOURCE_DIR}/tests/c)
-target_link_libraries(device_rig PUBLIC ebbtide_static ebb_standin PkgConfig::CMOCKA)
+target_link_libraries(device_rig PUBLIC ebb_opened)
 
 function(device_test name)
   ebb_test(${name} WRAP ebb_queue_submit ebb_queue_gather ebb_queue_wait ebb_crc32c_threaded
@@ -10,6 +10,7 @@ function(device_test name)
   target_link_libraries(test_${name} PRIVATE device_rig)
   # ThreadSanitizer does not understand OpenMP's barriers.
   set_tests_properties(${name} PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
+  ebb_test_other_back_ends(${name} OMP_NUM_THREADS=1)
 endfunction()
 
 device_test(device_training)

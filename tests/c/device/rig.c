@@ -6,6 +6,14 @@
 #include "base/crc32c.h"
 #include "ram/scratch.h"
 
+size_t thinning(void) {
+#ifdef SANITIZED
+    return 5;
+#else
+    return tested_vendor() == CUDA || getenv("STANDIN_WHOLE_SERIES") ? 1 : 5;
+#endif
+}
+
 static ebb_device_address take(rig *self, size_t size_bytes) {
     allocator *own = &self->allocators[self->stream == self->allocators[1].stream];
     ebb_device_address address =
@@ -124,10 +132,25 @@ static ebb_status sum_squares(void *context, void *owner, ebb_device_stream stre
     return EBB_OK;
 }
 
+static ebb_status submit(void *context) {
+    rig *self = context;
+    if (self->submits_to_fail > 0 && --self->submits_to_fail == 0) {
+        return ebb_fail(EBB_IO, "the queue has failed");
+    }
+    standin_submit();
+    return EBB_OK;
+}
+
+ebb_status rig_wait_for(rig *self, ebb_device_stream stream) {
+    standin_submit();
+    return CALL(self->device, stream_synchronize, stream);
+}
+
 rig *rig_create(rig_options options) {
     rig *self = calloc(1, sizeof *self);
     assert_non_null(self);
     host = (host_side){0};
+    options.standin.queues_on_host = tested_vendor() == ACL;
     self->device = open_standin(options.standin);
     self->limit_bytes = SIZE_MAX;
     self->policy = (ebb_policy){options.mode, EBB_PLANNED, EBB_PLANNED, 4 * EBB_KIB};
@@ -145,7 +168,8 @@ rig *rig_create(rig_options options) {
 bool rig_open(rig *self, rig_options options) {
     ebb_device_options opening = {
         .driver = self->device,
-        .callbacks = {self, obtain, arrive, give_back, disown, usage, reserve, sum_squares},
+        .callbacks = {self, obtain, arrive, give_back, disown, usage, reserve, sum_squares,
+                      tested_vendor() == ACL ? submit : NULL},
         .device_bytes = options.device_bytes ? options.device_bytes : AMPLE_BYTES,
         .margin_bytes = options.margin_bytes,
         .page_bytes = options.page_bytes,
@@ -178,7 +202,7 @@ size_t rig_stop(rig *self) {
 
 void rig_destroy(rig *self) {
     for (size_t i = 0; i < 2; i++) {
-        assert_ok(CALL(self->device, stream_synchronize, self->allocators[i].stream));
+        assert_ok(rig_wait_for(self, self->allocators[i].stream));
     }
     for (size_t i = 0; i < 2; i++) {
         assert_ok(CALL(self->device, memory_free, self->allocators[i].arena.address));
@@ -209,8 +233,7 @@ void rig_finish(rig *self) {
 }
 
 bool rig_synchronize(rig *self) {
-    return rig_is_well(self) &&
-           rig_check(self, CALL(self->device, stream_synchronize, self->stream));
+    return rig_is_well(self) && rig_check(self, rig_wait_for(self, self->stream));
 }
 
 ebb_report rig_report(rig *self) {

@@ -14,12 +14,9 @@
 #define SEGMENT_BYTES (16 * EBB_KIB)
 #define AMPLE_BYTES EBB_GIB
 
-/* Sanitizers are several times slower, so they get only every so many of the long series. */
-#ifdef SANITIZED
-#define THINNING 5
-#else
-#define THINNING 1
-#endif
+/* Only every so many of a long series is run under a sanitizer, which is several times slower, or
+ * on HIP and ACL, unless STANDIN_WHOLE_SERIES is set. */
+size_t thinning(void);
 
 typedef struct tensor {
     ebb_link link;
@@ -59,7 +56,8 @@ typedef struct rig {
     size_t wasted_bytes;      /* and what they cannot */
     size_t limit_bytes;       /* the allocators refuse more */
     size_t callbacks_to_fail; /* counts down; the one that reaches 0 fails */
-    size_t patience;          /* how many failed calls are made again */
+    size_t submits_to_fail;
+    size_t patience;                   /* how many failed calls are made again */
     void (*in_callback)(struct rig *); /* as a finalizer might run there */
     void *context;
 } rig;
@@ -112,7 +110,10 @@ void rig_destroy(rig *self);
 rig *rig_start(rig_options options);
 void rig_finish(rig *self);
 
+/* As the framework would. The second keeps no failure. */
 bool rig_synchronize(rig *self);
+ebb_status rig_wait_for(rig *self, ebb_device_stream stream);
+
 ebb_report rig_report(rig *self);
 
 /* Its bytes are poison, or with a `seed` random. Never NULL. */

@@ -24,6 +24,13 @@ static const char *const CALLS[] = {
 
 #define CALL_COUNT (sizeof CALLS / sizeof *CALLS)
 
+/* HIP's and ACL's events are destroyed only as the back end closes, and ACL has one call for both
+ * kinds of copy. */
+static bool is_swept(const char *cuda_call) {
+    return !(tested_vendor() != CUDA && strcmp(cuda_call, "cuEventDestroy") == 0) &&
+           !(tested_vendor() == ACL && strcmp(cuda_call, "cuMemcpyHtoDAsync") == 0);
+}
+
 static size_t callocs_to_fail;
 static bool disk_is_full;
 
@@ -54,7 +61,8 @@ static void train_briefly(training *run, rig *device) {
 
 /* A handle is lost if the call that was to free it fails, or one that the back end makes first. */
 static bool may_lose_a_handle(const char *call) {
-    return strstr(call, "Destroy") || strstr(call, "Unregister") || strstr(call, "cuCtx");
+    return strstr(call, "Destroy") || strstr(call, "Unregister") ||
+           is_call(call, "cuCtxPushCurrent") || is_call(call, "cuCtxPopCurrent");
 }
 
 static void check_the_error(rig *device, const outcome *found, const outcome *expected) {
@@ -65,7 +73,7 @@ static void check_the_error(rig *device, const outcome *found, const outcome *ex
     } else {
         assert_true(is_same_outcome(found, expected));
         assert_true(!call || rig_report(device).pageable_peak_bytes > 0 ||
-                    strstr(call, "cuCtxPop"));
+                    is_call(call, "cuCtxPopCurrent"));
     }
 }
 
@@ -90,7 +98,7 @@ static bool fail_the_driver(const char *name, uint64_t nth, const outcome *expec
     assert_int_equal(rig_stop(device), 0);
     const char *call = standin_failed_call();
     standin_fail(NULL, UINT64_MAX / 2, UNKNOWN_ERROR);
-    (void)CALL(device->device, stream_synchronize, NULL); /* which may report a late failure */
+    (void)rig_wait_for(device, NULL); /* which may report a late failure */
     rig_destroy(device);
     assert_no_violation();
     standin_counts left = counts_now();
@@ -107,10 +115,10 @@ static void every_driver_call_may_fail(void **state) {
         /* These two surround each of the others, and fail as it or the next one does. */
         uint64_t stride = strstr(CALLS[i], "cuCtx") ? 23 : 1;
         uint64_t nth = 1;
-        while (fail_the_driver(CALLS[i], nth, &expected)) {
-            nth += nth > 10 ? THINNING * stride : stride;
+        while (is_swept(CALLS[i]) && fail_the_driver(named(CALLS[i]), nth, &expected)) {
+            nth += nth > 10 ? thinning() * stride : stride;
         }
-        assert_true(nth > 1);
+        assert_int_equal(nth > 1, is_swept(CALLS[i]));
     }
 }
 
@@ -122,7 +130,7 @@ static void the_sweep_covers_every_call_and_tier(void **state) {
     for (int after = 0; after < 2; after++) {
         unlisted = standin_calls(NULL) - unlisted;
         for (size_t i = 0; i < CALL_COUNT; i++) {
-            unlisted -= standin_calls(CALLS[i]);
+            unlisted -= is_swept(CALLS[i]) ? standin_calls(named(CALLS[i])) : 0;
         }
         if (!after && rig_open(device, TIGHT)) {
             train_briefly(&run, device);
@@ -137,7 +145,7 @@ static void the_sweep_covers_every_call_and_tier(void **state) {
 static void a_dead_device_is_an_error_and_no_hang(void **state) {
     (void)state;
     bool died = true;
-    for (uint64_t nth = 1; died; nth += 97) {
+    for (uint64_t nth = 1; died; nth += 97 * (tested_vendor() == CUDA ? 1 : thinning())) {
         rig *device = rig_create(TIGHT);
         training run = {0};
         standin_break(NULL, nth, UNKNOWN_ERROR);
@@ -148,16 +156,36 @@ static void a_dead_device_is_an_error_and_no_hang(void **state) {
         if (died && device->memory) {
             /* The workload's own wait for its stream, after the last step, may be the first to find
              * it dead, in any of the three calls that this takes. */
-            if (run.step < STEPS && !strstr(device->error.message, "cuStreamSynchronize")) {
-                assert_fails(ebb_device_make_room(device->memory, NULL, 0), EBB_IO, "cu");
+            if (run.step < STEPS && !strstr(device->error.message, named("cuStreamSynchronize"))) {
+                assert_fails(ebb_device_make_room(device->memory, NULL, 0), EBB_IO, "driver's");
             }
-            assert_fails(ebb_device_close(device->memory, NULL), EBB_IO, "cu");
+            assert_fails(ebb_device_close(device->memory, NULL), EBB_IO, "driver's");
         }
         assert_int_equal(rig_stop(device), 0);
         standin_fail(NULL, UINT64_MAX / 2, UNKNOWN_ERROR);
-        (void)CALL(device->device, stream_synchronize, NULL);
+        (void)rig_wait_for(device, NULL);
         rig_destroy(device);
     }
+}
+
+static void a_failure_of_the_hosts_queue_lasts_until_closing(void **state) {
+    (void)state;
+    size_t nth = 1;
+    for (bool has_fired = true; has_fired; nth += thinning()) {
+        rig *device = rig_start(TIGHT);
+        training run;
+        device->submits_to_fail = nth;
+        train_briefly(&run, device);
+        has_fired = device->submits_to_fail == 0;
+        device->submits_to_fail = 0;
+        if (has_fired) {
+            assert_fails(ebb_error_raise(&device->error), EBB_IO, "the queue has failed");
+            assert_fails(ebb_device_make_room(device->memory, NULL, 0), EBB_IO, "the queue");
+        }
+        assert_ok(ebb_device_close(device->memory, device->stream));
+        rig_finish(device);
+    }
+    assert_true(nth > 20);
 }
 
 /* Nothing is lost: the call is made again, and the run ends with the same bits. */
@@ -171,7 +199,7 @@ static void sweep_with_patience(bool callbacks) {
         size_t *countdown = callbacks ? &device->callbacks_to_fail : &callocs_to_fail;
         training run;
         device->patience = 1;
-        *countdown = 1 + nth++ * THINNING;
+        *countdown = 1 + nth++ * thinning();
         train_briefly(&run, device);
         has_fired = *countdown == 0;
         *countdown = 0;
@@ -267,5 +295,9 @@ int main(void) {
         cmocka_unit_test(the_sweep_covers_every_call_and_tier),
         cmocka_unit_test(every_driver_call_may_fail),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    const struct CMUnitTest of_acl[] = {
+        cmocka_unit_test(a_failure_of_the_hosts_queue_lasts_until_closing),
+    };
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    return failures + (tested_vendor() == ACL ? cmocka_run_group_tests(of_acl, NULL, NULL) : 0);
 }

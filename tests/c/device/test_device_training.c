@@ -1,4 +1,4 @@
-/* Training over three tiers, on the real CUDA back end and the stand-in. */
+/* Training over three tiers, on a real back end and the stand-in. */
 #include <stdlib.h>
 
 #include "training.h"
@@ -76,7 +76,7 @@ static void train_on_three_tiers(recipe chosen, rig_options options, const outco
 
 static void every_mode_gives_the_resident_bits_within_both_budgets(void **state) {
     (void)state;
-    for (uint64_t seed = 0; seed < 6; seed += THINNING) {
+    for (uint64_t seed = 0; seed < 6; seed += thinning()) {
         recipe chosen = USUAL;
         chosen.micro_batches = seed == 1 || seed == 4 ? 2 : 1;
         chosen.overlaps = seed % 2;
@@ -112,8 +112,9 @@ static void the_host_never_waits_when_all_fits(void **state) {
     training run;
     training_start(&run, start_lazily(AMPLE_BYTES, 0, EBB_STATE_PLANNED), chosen);
     train_until(&run, STEPS);
-    assert_int_equal(standin_calls("cuEventSynchronize") + standin_calls("cuStreamSynchronize") +
-                         standin_calls("cuStreamWaitEvent") + host.map_count,
+    assert_int_equal(standin_calls(named("cuEventSynchronize")) +
+                         standin_calls(named("cuStreamSynchronize")) +
+                         standin_calls(named("cuStreamWaitEvent")) + host.map_count,
                      0);
     rig_finish(run.rig);
 }

@@ -99,7 +99,7 @@ static void plan_a_step(rig *self, uint32_t *results) {
                    (recipe){.layers = 4, .width = 9000, .tokens = 7001, .micro_batches = 1});
     training_step(&run);
     training_step(&run);
-    assert_ok(CALL(self->device, stream_synchronize, self->stream));
+    assert_ok(rig_wait_for(self, self->stream));
     *results = run.outcome.losses[1];
 }
 
@@ -124,14 +124,15 @@ static bool play(scene *chosen, standin_schedule schedule, uint32_t *results) {
     memset(waits, 0, sizeof waits);
     chosen(self, results);
     for (size_t i = 0; i < 2; i++) {
-        assert_ok(CALL(self->device, stream_synchronize, self->allocators[i].stream));
+        assert_ok(rig_wait_for(self, self->allocators[i].stream));
     }
     bool is_well = rig_is_well(self) && !standin_violation();
     uint64_t made = 0;
     for (ebb_wait reason = 0; reason < EBB_WAIT_COUNT; reason++) {
         made += reason == left_out ? 0 : waits[reason];
     }
-    assert_int_equal(standin_calls("cuStreamWaitEvent") + standin_calls("cuEventSynchronize"),
+    assert_int_equal(standin_calls(named("cuStreamWaitEvent")) +
+                         standin_calls(named("cuEventSynchronize")),
                      made);
     assert_int_equal(rig_report(self).swap_bytes, 0);
     (void)rig_stop(self);

@@ -1,4 +1,4 @@
-/* For tests: the real back end, opened on a fresh stand-in. */
+/* For tests: a real back end, opened on a fresh stand-in. STANDIN_BACK_END says which. */
 #ifndef EBB_TESTS_OPENED_H
 #define EBB_TESTS_OPENED_H
 
@@ -8,10 +8,30 @@
 
 #define CALL(device, function, ...) (device)->table->function((device), __VA_ARGS__)
 
+typedef enum vendor {
+    CUDA,
+    HIP,
+    ACL
+} vendor;
+
+/* What the library takes Linux to be. */
+extern const char *kernel_release;
+
+vendor tested_vendor(void);
+ebb_driver_name driver_in(const char *library);
+
+/* The tested vendor's counterpart of a call of CUDA's, and whether `call` is that. */
+const char *named(const char *cuda_call);
+bool is_call(const char *call, const char *cuda_call);
+
+/* The thread then turns to another device, so that each call has to switch and switch back. */
+ebb_status open_and_move_on(ebb_driver **device);
+bool thread_is_as_it_was(void);
+
 static inline ebb_driver *open_standin(standin_options options) {
     ebb_driver *device = NULL;
     standin_configure(&options);
-    assert_ok(ebb_cuda_open(EBB_STANDIN_PATH, 0, &device));
+    assert_ok(open_and_move_on(&device));
     return device;
 }
 

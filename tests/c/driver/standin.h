@@ -1,5 +1,5 @@
-/* A stand-in for libcuda.so.1, and what tests can ask of it. Link the target ebb_standin and pass
- * EBB_STANDIN_PATH to ebb_cuda_open().
+/* A stand-in for libcuda.so.1, and what tests can ask of it. With fronts/ it stands in for HIP's
+ * and ACL's libraries too. Link the target ebb_opened, and see opened.h.
  *
  * Each stream runs on a thread of its own. Device addresses are not host addresses, and are never
  * used twice. Fresh and freed device memory holds STANDIN_POISON.
@@ -39,6 +39,7 @@ typedef struct standin_options {
     uint64_t link_bytes_per_s; /* in simulated time, each way; 0 is 10 GB/s */
     bool cannot_map;
     bool no_device;
+    bool queues_on_host; /* to ACL, launched work is not on its stream until standin_submit() */
 } standin_options;
 
 typedef struct standin_counts {
@@ -68,6 +69,8 @@ void standin_schedule_stream(void *stream, standin_schedule schedule);
 void standin_launch(void *stream, void (*run)(void *), void *argument,
                     const standin_access *accesses, size_t count);
 
+void standin_submit(void);
+
 /* For a computation: where the bytes at a device address are. A bad range is a violation, and gets
  * poison. */
 void *standin_resolve(uint64_t address, size_t size_bytes);
@@ -79,8 +82,9 @@ void standin_busy(void *stream, uint64_t duration_ns);
 void standin_host_access(const void *address, size_t size_bytes, bool writes);
 
 /* The `nth` call from now, counting from 1, of the function `call` (named without its suffix; NULL
- * is any) does nothing and returns `result`. With a result of 0 it is silently left out.
- * standin_break() fails all later ones too, as a real device does after a fault. */
+ * is any) does nothing and returns `result`, which is given in CUDA's terms. With a result of 0 it
+ * is silently left out. standin_break() fails all later ones too, as a real device does after a
+ * fault. */
 void standin_fail(const char *call, uint64_t nth, unsigned int result);
 void standin_break(const char *call, uint64_t nth, unsigned int result);
 
@@ -97,6 +101,10 @@ const char *standin_violation(void);
 
 /* How many contexts the calling thread has pushed and not popped. */
 int standin_context_depth(void);
+
+/* What HIP and ACL keep for the calling thread. To launch with an error there is a violation. */
+int standin_thread_device(void);
+bool standin_thread_has_error(void);
 
 #pragma GCC visibility pop
 

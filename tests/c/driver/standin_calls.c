@@ -11,6 +11,7 @@
 
 enum {
     DRIVER_VERSION = 12040,
+    MOST_CALLS = 128,
     DEVICE_HANDLE = 7 /* a handle need not be its ordinal */
 };
 
@@ -31,8 +32,7 @@ pthread_mutex_t standin_lock = PTHREAD_MUTEX_INITIALIZER;
 standin_options settings = DEFAULT_SETTINGS;
 standin_counts counted;
 
-#define TALLY(name, ...) {#name, 0},
-static tally tallies[] = {EBB_CUDA_CALLS(TALLY)};
+static tally tallies[MOST_CALLS]; /* in the order of their first calls */
 static injection injected;
 static char first_violation[256];
 static bool initialised;
@@ -76,16 +76,32 @@ static bool is_struck(const char *name) {
     return injected.struck && injected.lasts;
 }
 
+bool call_is_struck(const char *name, ebb_cu_result *result) {
+    tally *own = tallies;
+    while (own->name && own->name != name) { /* each function passes one string */
+        own++;
+    }
+    *own = (tally){name, own->calls + 1};
+    bool fails = is_struck(name);
+    *result = fails ? injected.result : EBB_CUDA_SUCCESS;
+    return fails;
+}
+
+static bool needs_init(const char *name) {
+    return !describes_errors(name) && strcmp(name, "cuInit") != 0 &&
+           strcmp(name, "cuDriverGetVersion") != 0;
+}
+
 bool call_begin(const char *name, bool needs_context, ebb_cu_result *result) {
     pthread_mutex_lock(&standin_lock);
-    for (size_t i = 0; i < sizeof tallies / sizeof *tallies; i++) {
-        tallies[i].calls += strcmp(tallies[i].name, name) == 0;
+    if (is_behind_a_front) {
+        return true;
     }
-    bool needs_init = !describes_errors(name) && strcmp(name, "cuInit") != 0 &&
-                      strcmp(name, "cuDriverGetVersion") != 0;
-    if (is_struck(name)) {
-        *result = injected.result;
-    } else if (needs_init && !initialised) {
+    if (call_is_struck(name, result)) {
+        pthread_mutex_unlock(&standin_lock);
+        return false;
+    }
+    if (!initialised && needs_init(name)) {
         *result = EBB_CUDA_ERROR_NOT_INITIALIZED;
     } else if (needs_context && (context_depth == 0 || counted.context_holds == 0)) {
         *result = EBB_CUDA_ERROR_INVALID_CONTEXT;
@@ -111,13 +127,12 @@ void standin_configure(const standin_options *options) {
     settings.memory_bytes = options->memory_bytes ? options->memory_bytes : defaults.memory_bytes;
     settings.link_bytes_per_s =
         options->link_bytes_per_s ? options->link_bytes_per_s : defaults.link_bytes_per_s;
-    for (size_t i = 0; i < sizeof tallies / sizeof *tallies; i++) {
-        tallies[i].calls = 0;
-    }
+    memset(tallies, 0, sizeof tallies);
     counted = (standin_counts){0};
     injected = (injection){0};
     initialised = false;
     context_depth = 0;
+    this_thread = (front_thread){0};
     pthread_mutex_unlock(&standin_lock);
 }
 
@@ -146,7 +161,7 @@ const char *standin_failed_call(void) {
 uint64_t standin_calls(const char *call) {
     uint64_t calls = 0;
     pthread_mutex_lock(&standin_lock);
-    for (size_t i = 0; i < sizeof tallies / sizeof *tallies; i++) {
+    for (size_t i = 0; tallies[i].name; i++) {
         calls += is_meant(tallies[i].name, call) ? tallies[i].calls : 0;
     }
     pthread_mutex_unlock(&standin_lock);

@@ -8,14 +8,6 @@ enum {
     PATIENCE = 16
 };
 
-typedef struct CUevent_st {
-    struct CUevent_st *older;
-    bool alive, timed, recorded;
-    moment holds;
-    uint64_t asked_at;
-    int questions;
-} marker;
-
 /* Destroyed events stay here, so that their use can be told. */
 static marker *newest;
 
@@ -78,6 +70,7 @@ ebb_cu_result cuStreamWaitEvent(ebb_cu_stream stream, ebb_cu_event event, unsign
         return call_end(EBB_CUDA_ERROR_INVALID_VALUE);
     }
     stream_wait(found, &event->holds);
+    moment_join(&event->waits_end, &found->latest);
     return call_end(EBB_CUDA_SUCCESS);
 }
 
@@ -93,13 +86,9 @@ static bool looks_done(marker *event) {
     if (settings.schedule != STANDIN_LAZY) {
         return moment_passed(&event->holds);
     }
-    bool known = true;
-    for (int i = 0; i < MAX_STREAMS; i++) {
-        known = known && event->holds.ticks[i] <= host_knows.ticks[i];
-    }
     event->questions = event->asked_at == operations_submitted() ? event->questions + 1 : 1;
     event->asked_at = operations_submitted();
-    return known || event->questions >= PATIENCE;
+    return moment_is_known(&event->holds) || event->questions >= PATIENCE;
 }
 
 ebb_cu_result cuEventQuery(ebb_cu_event event) {

@@ -4,13 +4,8 @@
 
 #include <pthread.h>
 
-#include "driver/cuda_driver.h"
+#include "fronts/front.h"
 #include "standin.h"
-
-#pragma GCC visibility push(default)
-#define DECLARE_CALL(name, suffix, ...) ebb_##name name##suffix;
-EBB_CUDA_CALLS(DECLARE_CALL)
-#pragma GCC visibility pop
 
 enum {
     MAX_STREAMS = 16
@@ -26,7 +21,7 @@ typedef struct operation operation;
 
 typedef struct CUstream_st {
     int number; /* 0 is the legacy default stream */
-    bool alive, blocking, has_thread, running;
+    bool alive, blocking, has_thread, running, has_queued_work;
     standin_schedule schedule;
     uint64_t seed;
     moment latest; /* of the last operation put on it */
@@ -35,13 +30,27 @@ typedef struct CUstream_st {
     pthread_cond_t wake;
 } queue;
 
+typedef struct CUevent_st {
+    struct CUevent_st *older;
+    bool alive, timed, recorded;
+    moment holds;
+    moment waits_end; /* of all streams' waits for it */
+    uint64_t asked_at;
+    int questions;
+} marker;
+
 extern pthread_mutex_t standin_lock;
 extern standin_options settings;
 extern standin_counts counted;
 extern moment host_knows;
+/* A call of CUDA's is then part of another, and is neither counted nor failed nor asked for a
+ * context. */
+extern _Thread_local bool is_behind_a_front;
 
 /* standin_calls.c */
 
+/* Counts the call. True if it is made to fail, with `*result`. */
+bool call_is_struck(const char *name, ebb_cu_result *result);
 /* Takes the lock, counts the call, and checks for a context. False if the call is to return
  * `*result` at once, in which case the lock is not held. */
 bool call_begin(const char *name, bool needs_context, ebb_cu_result *result);
@@ -75,6 +84,9 @@ void moment_join(moment *into, const moment *other);
 void stream_wait(queue *stream, const moment *until);
 void moment_await(const moment *until);
 bool moment_passed(const moment *when);
+bool moment_is_known(const moment *when);
+/* The framework puts work on the stream. */
+void stream_note_launch(queue *stream);
 uint64_t operations_submitted(void);
 
 /* standin_events.c */
@@ -98,5 +110,6 @@ void history_add(history *past, const queue *stream, size_t begin, size_t end, b
 /* standin_memory.c */
 
 void memory_reset(void);
+bool memory_is_mapped(uint64_t address);
 
 #endif

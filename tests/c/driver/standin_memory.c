@@ -119,6 +119,16 @@ static place on_device(uint64_t address, size_t size_bytes, const char *what) {
     return (place){0};
 }
 
+bool memory_is_mapped(uint64_t address) {
+    for (const region *each = living; each; each = each->next) {
+        if (each->kind == PINNED && each->address &&
+            within(address, 1, each->address, each->size_bytes)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static region *pinned_overlap(const void *address, size_t size_bytes) {
     uintptr_t begin = (uintptr_t)address;
     for (region *each = living; each; each = each->next) {
@@ -313,6 +323,7 @@ static queue *launch(void *handle, void (*run)(void *), void *argument,
     if (!stream) {
         return NULL;
     }
+    stream_note_launch(stream);
     stream_advance(stream, 0);
     for (size_t i = 0; i < count; i++) {
         size_t size_bytes = accesses[i].size_bytes;

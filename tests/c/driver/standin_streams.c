@@ -46,6 +46,15 @@ bool moment_passed(const moment *when) {
     return true;
 }
 
+bool moment_is_known(const moment *when) {
+    for (int i = 0; i < MAX_STREAMS; i++) {
+        if (host_knows.ticks[i] < when->ticks[i]) {
+            return false;
+        }
+    }
+    return true;
+}
+
 static void demand(const moment *until) {
     for (int i = 0; i < MAX_STREAMS; i++) {
         if (streams[i].demanded < until->ticks[i]) {
@@ -116,6 +125,7 @@ static void bring_to_life(queue *stream, bool blocking) {
     stream->number = (int)(stream - streams);
     stream->alive = true;
     stream->blocking = blocking;
+    stream->has_queued_work = false;
     stream->schedule = settings.schedule;
     stream->seed = settings.seed * MAX_STREAMS + (uint64_t)stream->number;
     if (!stream->has_thread) {
@@ -247,6 +257,21 @@ ebb_cu_result cuStreamSynchronize(ebb_cu_stream stream) {
     moment_await(&end);
     moment_join(&host_knows, &end);
     return call_end(EBB_CUDA_SUCCESS);
+}
+
+void stream_note_launch(queue *stream) {
+    stream->has_queued_work = settings.queues_on_host;
+    if (standin_thread_has_error()) {
+        violate("a computation is blamed for an earlier error");
+    }
+}
+
+void standin_submit(void) {
+    pthread_mutex_lock(&standin_lock);
+    for (int i = 0; i < MAX_STREAMS; i++) {
+        streams[i].has_queued_work = false;
+    }
+    pthread_mutex_unlock(&standin_lock);
 }
 
 void standin_schedule_stream(void *stream, standin_schedule schedule) {

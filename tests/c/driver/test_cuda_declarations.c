@@ -35,7 +35,8 @@ static void the_toolkits_stub_has_every_symbol(void **state) {
     (void)state;
 #ifdef EBB_CUDA_STUB
     ebb_driver *device = NULL;
-    assert_fails(ebb_cuda_open(EBB_CUDA_STUB, 0, &device), EBB_UNSUPPORTED, "the toolkit's stub");
+    assert_fails(ebb_driver_open((ebb_driver_name){"CUDA", EBB_CUDA_STUB}, 0, &device),
+                 EBB_UNSUPPORTED, "the toolkit's stub");
 #else
     skip();
 #endif

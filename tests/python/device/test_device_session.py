@@ -14,7 +14,7 @@ import rig
 import torch
 from budgets import held_bytes
 from ebbtide import Policy, _native
-from ebbtide._device import arithmetic, blocks, cuda, memory
+from ebbtide._device import arithmetic, blocks, memory, vendors
 from gpu_cases import push_out_the_weights, state_of, trained
 from gpu_training import (
     assert_same,
@@ -37,7 +37,7 @@ CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_ILLEGAL_ADDRESS = 2, 700
 @contextlib.contextmanager
 def full_device():
     """Neither the driver nor PyTorch's cache has a block left, even after one is given back."""
-    with mock.patch.object(cuda, "allocate", return_value=None):
+    with mock.patch.object(vendors, "allocate", return_value=None):
         yield
 
 
@@ -247,13 +247,13 @@ def test_the_report_advises_another_mode():
 
 
 def test_with_no_driver_asking_for_a_device_says_so(monkeypatch):
-    monkeypatch.setattr(cuda, "SYSTEM_DRIVER", "/nonexistent/libcuda.so.1")
+    monkeypatch.setattr(vendors.NVIDIA, "library", "/nonexistent/libcuda.so.1")
     with pytest.raises(ebbtide.Error, match="needs an NVIDIA GPU: no CUDA driver: /nonexistent"):
         open_session("1GiB")
     with ebbtide.Session("80%") as session:
         assert session.report().device is None
     with pytest.raises(ebbtide.Error, match="no CUDA driver"):
-        _native.measure_link("/nonexistent/libcuda.so.1", 0, 4096)
+        _native.measure_link(vendors.NVIDIA.driver, 0, 4096)
 
 
 def test_the_sizes_that_users_get(monkeypatch):

@@ -106,7 +106,7 @@ class _Run:
     def judge_by_the_last(self) -> None:
         """For the libraries' own layers on a GPU, where each comparison costs several launches.
         What they save last has been computed from the rest."""
-        if self.made[-1].is_cuda and self._comparable[-1]:
+        if not self.made[-1].is_cpu and self._comparable[-1]:
             self._skipped = len(self.made) - 1
 
     def finish(self, result: object, *, like: "_Run | None" = None) -> None:

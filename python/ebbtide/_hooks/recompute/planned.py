@@ -124,7 +124,7 @@ class Drops:
             base, recipe = found
             cost_ns = plan._ns_per_byte(recipe, base) * base.nbytes
             if not self._is_all_known:
-                cost_ns = _COMPARING_FACTOR * cost_ns + _WAITING_NS * base.is_cuda
+                cost_ns = _COMPARING_FACTOR * cost_ns + _WAITING_NS * (not base.is_cpu)
             handles = (source.handle for source in recipe.sources())
             kept_bytes = recipe.narrow.layout.size_bytes if recipe.narrow else 0
             cost_ns *= 2 if kept_bytes else 1  # there and back
