@@ -71,31 +71,32 @@ static ebb_status collect(ebb_driver *device, bool timed) {
     return EBB_OK;
 }
 
-static ebb_status add_spare(ebb_driver *device, bool timed) {
-    recording *made = malloc(sizeof *made);
-    if (!made) {
+static ebb_status make_recording(ebb_driver *device, bool timed, recording **made) {
+    recording *fresh = malloc(sizeof *fresh);
+    if (!fresh) {
         return ebb_out_of_memory("an event");
     }
-    *made = (recording){.timed = timed};
-    ebb_status status = device->retiring->own->event_create(device, timed, &made->event);
+    *fresh = (recording){.timed = timed, .users = 1};
+    ebb_status status = device->retiring->own->event_create(device, timed, &fresh->event);
     if (status == EBB_OK) {
-        ebb_list_append(&device->retiring->spare[timed], &made->link);
+        *made = fresh;
     } else {
-        free(made);
+        free(fresh);
     }
     return status;
 }
 
 /* An idle one, whose only user is the caller. */
 static ebb_status take(ebb_driver *device, bool timed, recording **taken) {
-    ebb_list *spare = &device->retiring->spare[timed];
+    ebb_list *spares = &device->retiring->spare[timed];
     EBB_TRY(collect(device, timed));
-    if (!spare->first) {
-        EBB_TRY(add_spare(device, timed));
+    recording *spare = EBB_ITEM(spares->first, recording, link);
+    if (!spare) {
+        return make_recording(device, timed, taken);
     }
-    *taken = EBB_ITEM(spare->first, recording, link);
-    ebb_list_remove(spare, &(*taken)->link);
-    (*taken)->users = 1;
+    ebb_list_remove(spares, &spare->link);
+    spare->users = 1;
+    *taken = spare;
     return EBB_OK;
 }
 

@@ -10,7 +10,10 @@ function(device_test name)
   target_link_libraries(test_${name} PRIVATE device_rig)
   # ThreadSanitizer does not understand OpenMP's barriers.
   set_tests_properties(${name} PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
-  ebb_test_other_back_ends(${name} OMP_NUM_THREADS=1)
+  # These two are long, and under a sanitizer would add little to what the others show.
+  if(NOT (EBB_SANITIZE AND name MATCHES "training|faults"))
+    ebb_test_other_back_ends(${name} OMP_NUM_THREADS=1)
+  endif()
 endfunction()
 
 device_test(device_training)

@@ -233,7 +233,10 @@ void rig_finish(rig *self) {
 }
 
 bool rig_synchronize(rig *self) {
-    return rig_is_well(self) && rig_check(self, rig_wait_for(self, self->stream));
+    if (rig_is_well(self)) {
+        self->own_wait_failed = !rig_check(self, rig_wait_for(self, self->stream));
+    }
+    return rig_is_well(self);
 }
 
 ebb_report rig_report(rig *self) {

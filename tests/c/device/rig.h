@@ -46,6 +46,7 @@ typedef struct rig {
     ebb_sched *sched;
     ebb_policy policy;
     ebb_error error;
+    bool own_wait_failed;     /* so the memory may not know of that error */
     ebb_device_stream stream; /* the current one, of the allocators' two */
     allocator allocators[2];
     ebb_list tensors;

@@ -145,7 +145,7 @@ static void the_sweep_covers_every_call_and_tier(void **state) {
 static void a_dead_device_is_an_error_and_no_hang(void **state) {
     (void)state;
     bool died = true;
-    for (uint64_t nth = 1; died; nth += 97 * (tested_vendor() == CUDA ? 1 : thinning())) {
+    for (uint64_t nth = 1; died; nth += 97) {
         rig *device = rig_create(TIGHT);
         training run = {0};
         standin_break(NULL, nth, UNKNOWN_ERROR);
@@ -153,12 +153,11 @@ static void a_dead_device_is_an_error_and_no_hang(void **state) {
             train_briefly(&run, device);
         }
         died = !rig_is_well(device);
-        if (died && device->memory) {
-            /* The workload's own wait for its stream, after the last step, may be the first to find
-             * it dead, in any of the three calls that this takes. */
-            if (run.step < STEPS && !strstr(device->error.message, named("cuStreamSynchronize"))) {
-                assert_fails(ebb_device_make_room(device->memory, NULL, 0), EBB_IO, "driver's");
-            }
+        if (died && device->memory && !device->own_wait_failed) {
+            assert_fails(ebb_device_make_room(device->memory, NULL, 0), EBB_IO, "driver's");
+        }
+        /* Only on CUDA is closing sure to call the driver, to destroy its events. */
+        if (died && device->memory && (!device->own_wait_failed || tested_vendor() == CUDA)) {
             assert_fails(ebb_device_close(device->memory, NULL), EBB_IO, "driver's");
         }
         assert_int_equal(rig_stop(device), 0);

@@ -26,7 +26,8 @@ typedef struct tour {
 static size_t mallocs_to_fail;
 
 void *__real_malloc(size_t size_bytes);
-void *__wrap_malloc(size_t size_bytes) {
+/* The linker takes the stand-in's calls for calls of this too, though they never reach it. */
+__attribute__((visibility("default"))) void *__wrap_malloc(size_t size_bytes) {
     return mallocs_to_fail > 0 && --mallocs_to_fail == 0 ? NULL : __real_malloc(size_bytes);
 }
 

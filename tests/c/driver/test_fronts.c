@@ -120,11 +120,14 @@ static void acl_destroys_only_events_that_nothing_waits_for(void **state) {
     ASSERT_BREACH(aclrtDestroyEvent(event), "destroyed while a stream waits");
 }
 
-static void acl_records_only_events_that_nothing_waits_for(void **state) {
+static void acl_records_only_idle_events(void **state) {
     (void)state;
     leave_a_wait_unfinished();
     SUCCEEDS(aclrtSynchronizeStream(stream));
     leave_a_wait_unfinished();
+    ASSERT_BREACH(aclrtRecordEvent(event, NULL), "recorded again");
+    SUCCEEDS(set_up(state));
+    SUCCEEDS(aclrtRecordEvent(event, NULL));
     ASSERT_BREACH(aclrtRecordEvent(event, NULL), "recorded again");
 }
 
@@ -191,7 +194,7 @@ int main(void) {
         cmocka_unit_test_setup(acl_keeps_the_last_error_and_its_words, set_up),
         cmocka_unit_test_setup(acl_destroys_only_idle_streams, set_up),
         cmocka_unit_test_setup(acl_destroys_only_events_that_nothing_waits_for, set_up),
-        cmocka_unit_test_setup(acl_records_only_events_that_nothing_waits_for, set_up),
+        cmocka_unit_test_setup(acl_records_only_idle_events, set_up),
         cmocka_unit_test_setup(acl_uses_only_recorded_events, set_up),
         cmocka_unit_test_setup(acl_has_streams_wait_only_for_events_that_are_made_for_it, set_up),
         cmocka_unit_test_setup(acl_calls_must_not_pass_the_hosts_queue, set_up),
