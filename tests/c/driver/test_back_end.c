@@ -303,6 +303,17 @@ static void a_wait_outlives_its_events_next_recording_and_the_event_and_its_stre
     finish_cleanly(&trip);
 }
 
+static void an_event_that_has_happened_may_still_be_waited_for(void **state) {
+    (void)state;
+    tour trip = make_lazily();
+    for (int i = 0; i < 3; i++) {
+        assert_ok(CALL(trip.device, event_record, trip.end, trip.stream));
+        assert_ok(CALL(trip.device, stream_wait_event, NULL, trip.end));
+        assert_ok(CALL(trip.device, event_synchronize, trip.end));
+    }
+    finish_cleanly(&trip);
+}
+
 static void an_event_is_done_until_it_is_recorded_and_time_never_runs_backward(void **state) {
     (void)state;
     tour trip = make_lazily();
@@ -409,6 +420,7 @@ int main(void) {
         cmocka_unit_test(what_is_missing_is_said),
         cmocka_unit_test(a_frameworks_library_leads_to_its_driver_and_listing_starts_no_context),
         cmocka_unit_test(a_wait_outlives_its_events_next_recording_and_the_event_and_its_stream),
+        cmocka_unit_test(an_event_that_has_happened_may_still_be_waited_for),
         cmocka_unit_test(an_event_is_done_until_it_is_recorded_and_time_never_runs_backward),
         cmocka_unit_test(the_drivers_events_are_as_many_as_the_host_is_ahead),
         cmocka_unit_test(threads_may_share_an_event),
