@@ -6,8 +6,9 @@ Importing it loads neither the compiler nor `torch.export`, and changes nothing.
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from operator import attrgetter, methodcaller
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -262,7 +263,8 @@ def no_grad_cell(outer: Any) -> Any:
 # Devices
 
 
-class DeviceCalls(NamedTuple):
+@dataclass(frozen=True)
+class DeviceCalls:
     """The first five take a device's index, and are None in a build that has no such device."""
 
     raw_stream: Any

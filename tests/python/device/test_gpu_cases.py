@@ -45,7 +45,7 @@ def benchmark(capsys, arguments):
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 def test_the_benchmark(capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torchao", None)
+    monkeypatch.setitem(sys.modules, "torchao.optim", None)
     monkeypatch.setattr(gpu_step_time, "WARM_UP_STEPS", 1)
     status, rows = benchmark(capsys, "--setups [!f]* --budgets 1TiB 1GiB 500KiB 1KiB")
     assert status == 1
