@@ -89,7 +89,7 @@ class Small(nn.Module):
         self.own = nn.Parameter(torch.randn(WIDTH, WIDTH))
 
     def forward(self, x):
-        for layer in self.layers:
+        for layer in self.layers[:2]:  # a slice, as in transformers, registers them anew
             x = x + self.through(layer, x)
         return self.finish(x).square().mean()
 
@@ -235,10 +235,12 @@ def test_any_loop_gives_the_bits_of_no_session(name, backend):
 
     plain = train(make_model, run_pass, **options)
     train(make_model, run_pass, session=tight_session(1024), **options)  # the compiler needs room
+    compiled_count = graph_count()
     paged = train(make_model, run_pass, session=tight_session(4, margin_mib=24), **options)
     assert paged.losses == plain.losses
     assert_same_tensors(paged.weights, plain.weights)
     assert paged.report.parameters.read_bytes > 0
+    assert graph_count() == compiled_count
 
 
 def compiled_small():

@@ -4,13 +4,12 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, TypeVar, cast
 from unittest import mock
 
 import torch
 from torch import nn
-from torch.nn.modules import module as module_hooks
 from torch.utils.hooks import RemovableHandle
 
 from .. import _native
@@ -56,13 +55,21 @@ def outside_graphs(hook: Hook) -> Callable[..., None]:
     return module_hook
 
 
-def hook_all_modules(enter: Hook, leave: Hook) -> tuple[RemovableHandle, RemovableHandle]:
-    """Under the same ids in every session, since compiled code checks them."""
-    with mock.patch.object(RemovableHandle, "next_id", -2):
-        return (
-            module_hooks.register_module_forward_pre_hook(outside_graphs(enter)),
-            module_hooks.register_module_forward_hook(outside_graphs(leave), always_call=True),
-        )
+def on_add(hook: Callable[[nn.Module, str, Any], None]) -> Callable[[nn.Module, str, Any], None]:
+    """A registration hook that is left out of graphs. Even slicing a `ModuleList` calls it."""
+    run = untraced(hook)
+
+    def registration_hook(module: nn.Module, name: str, added: object) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            run(module, name, added)
+
+    torch_private.never_compile(registration_hook)
+    return registration_hook
+
+
+def same_hook_ids() -> AbstractContextManager[object]:
+    """Compiled code checks the ids of the process-wide hooks, so every session uses the same."""
+    return mock.patch.object(RemovableHandle, "next_id", -100)
 
 
 @contextmanager

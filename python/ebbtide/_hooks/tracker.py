@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as optimizer_hooks
 
 from .._base import compiled, torch_private, veils
-from .._base.compiled import Graphs, is_compiled, untraced
+from .._base.compiled import Graphs, is_compiled, on_add, outside_graphs, untraced
 from .._base.layers import Rule, own_tensors, pages_itself, runs_unknown_code
 from .._base.patches import replaced
 from .._base.tensors import (
@@ -62,14 +62,18 @@ class Tracker(Pager):
         self._recomputed: list[object] = []
         #: What `remove` undoes.
         self.hooks = ExitStack()
-        for handle in (
-            module_hooks.register_module_parameter_registration_hook(self._register),
-            module_hooks.register_module_module_registration_hook(self._register_child),
-            *compiled.hook_all_modules(self._enter, self._leave),
-            optimizer_hooks.register_optimizer_step_pre_hook(untraced(self.steps.before_step)),
-            optimizer_hooks.register_optimizer_step_post_hook(untraced(self.steps.after_step)),
-        ):
-            self.hooks.enter_context(handle)
+        with compiled.same_hook_ids():
+            for handle in (
+                module_hooks.register_module_parameter_registration_hook(on_add(self._register)),
+                module_hooks.register_module_module_registration_hook(on_add(self._register_child)),
+                module_hooks.register_module_forward_pre_hook(outside_graphs(self._enter)),
+                module_hooks.register_module_forward_hook(
+                    outside_graphs(self._leave), always_call=True
+                ),
+                optimizer_hooks.register_optimizer_step_pre_hook(untraced(self.steps.before_step)),
+                optimizer_hooks.register_optimizer_step_post_hook(untraced(self.steps.after_step)),
+            ):
+                self.hooks.enter_context(handle)
         for owner, load_state in (
             (nn.Module, self.models.load_state),
             (torch.optim.Optimizer, self.steps.load_state),
