@@ -54,6 +54,7 @@ WORKLOADS = {
         "llama", _decoder(128, 256, 2, 256), (256,), batch_shape=(2, 32), slow_disk_mib=256
     ),
     "gpt2": Workload("gpt2", _NO_DROPOUT, (800, 1100, 1200, 2400), Targets(1200, 1.0, 1100)),
+    "llama-60m": Workload("llama", _decoder(512, 1408, 16, 8192), (600,)),
     "llama-325m": Workload(
         "llama",
         _decoder(1024, 2816, 24, 8192),
@@ -93,6 +94,7 @@ class Setup:
     on_slow_disk: bool = False
     stock: bool = False  # PyTorch's optimizer and clipping, in a session
     chunk_loss: bool = False
+    compiled: bool = False  # the whole model, by torch.compile
 
     @property
     def trains_as_plain(self) -> bool:

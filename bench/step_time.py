@@ -35,6 +35,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--overlap", action="store_true")
     parser.add_argument("--stock", action="store_true", help="keep plain's optimizer and clipping")
     parser.add_argument("--chunk-loss", action="store_true", help="compute the loss in slices")
+    parser.add_argument("--compile", action="store_true", help="compile the model in both runs")
     parser.add_argument("--folder", default=DEFAULT_FOLDER, help="for swap files")
     parser.add_argument("--steps", type=int, default=5, help=f"the first {WARM_UP_STEPS} warm up")
     parser.add_argument("--rounds", type=int, default=1)
@@ -50,10 +51,11 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    ratios, variant = [], {"stock": options.stock, "chunk_loss": options.chunk_loss}
+    ratios, plain = [], replace(PLAIN, compiled=options.compile)
+    variant = {"stock": options.stock, "chunk_loss": options.chunk_loss, "compiled": plain.compiled}
     for _ in range(options.rounds):
         ours = replace(budgeted(options.allow_mib, overlap=options.overlap), **variant)
-        paged, *rivals = measure([ours] if options.alone else [ours, PLAIN], options)
+        paged, *rivals = measure([ours] if options.alone else [ours, plain], options)
         write_rate, read_rate = paged.disk_write_rate / 1e9, paged.disk_read_rate / 1e9
         print(f"the disk writes {write_rate:.1f} GB/s, and reads {read_rate:.1f} GB/s")
         ratios += [

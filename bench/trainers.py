@@ -108,6 +108,8 @@ def make_trainer(
         return with_deepspeed(model, job, folder)
     if job.setup.chunk_loss:
         ebbtide.hf.chunk_loss(model)
+    if job.setup.compiled:
+        model.compile()
     is_stock = job.setup.system == "pytorch" or job.setup.stock
     return with_pytorch(model) if is_stock else with_ebbtide(model, job, session)
 

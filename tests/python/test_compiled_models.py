@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from budgets import MIB, tight_session, within_budget
+from ebbtide._hooks.graphs.run import Run
 from ebbtide._pager.guard import is_guarded
 from torch import nn
 from torch._dynamo.utils import counters
@@ -241,6 +242,32 @@ def test_any_loop_gives_the_bits_of_no_session(name, backend):
     assert_same_tensors(paged.weights, plain.weights)
     assert paged.report.parameters.read_bytes > 0
     assert graph_count() == compiled_count
+
+
+def with_alignment_check(monkeypatch):
+    """Inductor adds this wrapper by itself only on a GPU."""
+
+    def realign(ran_cudagraphs, graph, inputs_to_check, mutated):
+        align = torch._inductor.utils.align_inputs_from_check_idxs
+        graph.current_callable = align(graph.current_callable, [0], mutated)
+
+    monkeypatch.setattr("torch._inductor.output_code.maybe_realign_inputs", realign)
+
+
+def with_calls_in_cpp(monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.cpp_wrapper", True)
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("prepare", "runs_in_steps"), [(with_alignment_check, True), (with_calls_in_cpp, False)]
+)
+def test_inductors_wrappers(prepare, runs_in_steps, monkeypatch):
+    prepare(monkeypatch)
+    stepped, in_steps = [], Run.in_steps
+    monkeypatch.setattr(Run, "in_steps", lambda *args: (stepped.append(1), in_steps(*args))[1])
+    test_any_loop_gives_the_bits_of_no_session("checkpointed", "inductor")
+    assert bool(stepped) == runs_in_steps
 
 
 def compiled_small():

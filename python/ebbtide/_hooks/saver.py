@@ -35,6 +35,11 @@ class Saver:
     def begin_backward(self) -> None:
         self._waiting = WaitingGradients(self._memory)
 
+    def let_go(self) -> None:
+        """Of the saved tensors that the program has dropped, so that they can leave."""
+        if current := self._passes.current:
+            current.originals.let_go()
+
     def _pack(self, tensor: torch.Tensor) -> SavedTensor | None:
         if found := saved_behind(tensor):
             found[0].pass_to_autograd()

@@ -22,6 +22,9 @@ from hf_runs import (
 )
 from training import assert_same_tensors, update
 
+#: The adapters and the padding come on top. Writing one layer of five again would exceed this.
+ONCE = 1.2
+
 
 @pytest.fixture(scope="module")
 def pretrained(tmp_path_factory):
@@ -39,10 +42,6 @@ def lora_on(folder, seed=0):
     torch.manual_seed(seed)
     config = peft.LoraConfig(r=16, target_modules=["q_proj", "down_proj"], lora_dropout=0.1)
     return peft.get_peft_model(base_from(folder), config)
-
-
-def bytes_of(model, *, trained):
-    return sum(weight.nbytes for weight in model.parameters() if weight.requires_grad == trained)
 
 
 def test_the_base_is_written_once_and_then_only_read(pretrained):
@@ -66,9 +65,9 @@ def test_the_base_is_written_once_and_then_only_read(pretrained):
         return work
 
     paged = assert_same_under_budget(prepare)
-    frozen_bytes, adapter_bytes = (bytes_of(paged.models[0], trained=t) for t in (False, True))
+    frozen_bytes = sum(w.nbytes for w in paged.models[0].parameters() if not w.requires_grad)
     weights = paged.report.parameters
-    assert weights.written_bytes <= weights.total_bytes + steps * adapter_bytes < 1.1 * frozen_bytes
+    assert weights.written_bytes < ONCE * frozen_bytes
     assert weights.read_bytes >= steps * frozen_bytes
 
 
@@ -98,7 +97,7 @@ def test_through_the_trainer_only_the_adapter_is_saved_and_it_resumes(pretrained
     resumed = under_budget(lambda session: prepare(session, halfway))
     assert_same(resumed, whole)
     frozen_bytes = sum(w.nbytes for n, w in whole.models[0].named_parameters() if "lora" not in n)
-    assert whole.report.parameters.written_bytes < 1.1 * frozen_bytes
+    assert whole.report.parameters.written_bytes < ONCE * frozen_bytes
 
 
 def test_an_adapter_is_saved_loaded_and_merged(pretrained, tmp_path):

@@ -107,6 +107,7 @@ class Run:
         """Until the next such hold, since this step may only make a view for the next."""
         weights = [weight for weight in map(self._weight_of, values) if weight is not None]
         if weights:
+            self._saver.let_go()
             write = any(id(weight) in self._written for weight in weights)
             self._hold = self._hold_weights(weights, id(weights[0]) + 6, write)
 
