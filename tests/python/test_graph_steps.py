@@ -63,6 +63,7 @@ def test_a_devices_block_is_entered_once_and_cut_too():
         "with _DeviceGuard(0):",
         "    y = kernel(x)",
         "    z = kernel(y)",
+        "z = kernel(z)",
         "return (y, z)",
     )
     events = []
@@ -78,7 +79,7 @@ def test_a_devices_block_is_entered_once_and_cut_too():
         for step in program.steps:
             exec(step.code, variables)
             events += [variables.pop(RESULT)] if RESULT in variables else []
-    assert events == ["enter", 2, 3, "leave"]
+    assert events == ["enter", 2, "leave", 4]
 
 
 @pytest.mark.parametrize(

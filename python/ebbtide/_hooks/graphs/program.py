@@ -90,17 +90,17 @@ def _names(node: ast.AST, kind: type[ast.expr_context]) -> list[str]:
 
 
 def _without_scopes(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """A block that selects a device then lasts to the end, where it would end anyway. Any other
-    block stays, and so keeps the function whole: it may select another stream."""
-    for index, node in enumerate(body):
-        is_last = all(isinstance(later, ast.Return) for later in body[index + 1 : index + 3])
-        if isinstance(node, ast.With) and is_last and len(node.items) == 1:
-            scope = ast.unparse(node.items[0])
-            if torch_private.DEVICE_SCOPE in scope:
-                yield _parsed(f"{SCOPES}.enter_context({scope})", node)
-                yield from _without_scopes(node.body)
-                continue
-        yield node
+    """Opens the blocks that select a device. Any other stays, and so keeps the function whole: it
+    may select another stream."""
+    for node in body:
+        scope = ", ".join(map(ast.unparse, node.items)) if isinstance(node, ast.With) else ""
+        if isinstance(node, ast.With) and torch_private.DEVICE_SCOPE in scope:
+            yield _parsed(f"{SCOPES}.enter_context({scope})", node)
+            yield from node.body
+            if not isinstance(node.body[-1], ast.Return):
+                yield _parsed(f"{SCOPES}.close()", node)
+        else:
+            yield node
 
 
 def _parsed(text: str, place: ast.stmt | ast.expr) -> ast.stmt:

@@ -55,21 +55,19 @@ class Run:
         """`finish(index, results)` may replace a result, which nothing else then refers to."""
         self._inputs = {id(value) for value in inputs if isinstance(value, torch.Tensor)}
         results: list[Any] = [None] * program.result_count
-        with ExitStack() as scopes:
-            # Even while a traceback keeps these frames alive.
-            scopes.callback(self._let_go, variables, results)
-            variables.update({program.parameter: inputs, SCOPES: scopes})
-            for step in program.steps:
-                self._take(step, variables)
-                if step.result_index is not None:
-                    results[step.result_index] = variables.pop(RESULT)
-                    finish(step.result_index, results)
+        try:
+            with ExitStack() as variables[SCOPES]:
+                variables[program.parameter] = inputs
+                for step in program.steps:
+                    self._take(step, variables)
+                    if step.result_index is not None:
+                        results[step.result_index] = variables.pop(RESULT)
+                        finish(step.result_index, results)
             return tuple(results)
-
-    def _let_go(self, variables: dict[str, Any], results: list[Any]) -> None:
-        self._hold = None
-        for holders in (self._lasting_holds, variables, results):
-            holders.clear()
+        finally:  # even while a traceback keeps this frame alive
+            self._hold = None
+            for holders in (self._lasting_holds, variables, results):
+                holders.clear()
 
     def _take(self, step: Step, variables: dict[str, Any]) -> None:
         for name in step.uses:
