@@ -88,6 +88,7 @@ def test_a_user_with_no_home_and_fewer_descriptors_than_tensors():
     assert child.exitcode == 0
 
 
+@pytest.mark.thorough
 def test_nothing_grows_over_2000_steps_of_changing_shapes():
     def gauges():
         return {
