@@ -10,6 +10,7 @@ import ranks
 import torch
 import torch.distributed as dist
 from budgets import MIB, swap_descriptors, tight_session, within_budget
+from ebbtide._hooks import communication
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from training import Block, LanguageModel, Run, assert_same_tensors, tokens, train
@@ -90,6 +91,16 @@ def test_ddp_and_a_model_that_is_compiled_as_a_whole(compiled_first):
     paged = run(wrap, tight_session(44), overlap=True)
     assert_same(paged, resident)
     assert paged.report.parameters.read_bytes > 20 * MIB
+
+
+@ranks.case
+def test_wrapping_keeps_the_budget_while_the_broadcast_lingers(monkeypatch):
+    DistributedDataParallel(make_model())
+    monkeypatch.setattr(communication, "_POLL_SECONDS", 0.5)
+    with tight_session(52) as session:
+        model = make_model().to("cpu:0")  # which copies the weights
+        with within_budget(session):
+            DistributedDataParallel(model)
 
 
 def checkpointed(model):

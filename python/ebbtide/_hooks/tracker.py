@@ -42,6 +42,7 @@ from .stock_steps import StockSteps
 
 # The scheduler hears of each of the first so many modules of a pass, and then of one in so many.
 _CHECK_IN_STRIDE = 8
+_DDP_BROADCAST_BYTES = 500 << 20
 
 
 class Tracker(Pager):
@@ -129,10 +130,18 @@ class Tracker(Pager):
         if self.pending and torch.compiler.is_exporting():  # it wraps the model before it traces
             self.finish_changes()
         if isinstance(module, DistributedDataParallel) and child is not None:
-            # It is about to make its buckets, which another thread will write.
-            self.memory.expect_unmovable(
-                sum(p.nbytes for p in child.parameters() if p.requires_grad)
-            )
+            self._prepare_for_ddp(child)
+
+    def _prepare_for_ddp(self, model: nn.Module) -> None:
+        """It is about to make its buckets, which another thread will write."""
+        size_bytes = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+        if self.memory.serves_strays:
+            # `to("cpu:0")`, as Accelerate calls it, has given the weights new memory.
+            for name, parameter in model.named_parameters():
+                self._register(model, name, parameter)
+            # The copy that it broadcasts first may not have been freed by then.
+            size_bytes += min(sum(p.nbytes for p in model.parameters()), _DDP_BROADCAST_BYTES)
+        self.memory.expect_unmovable(size_bytes)
 
     # Forward
 
