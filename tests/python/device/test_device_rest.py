@@ -176,17 +176,18 @@ def test_operators_are_recomputed_with_the_same_bits(monkeypatch):
 
 
 def test_only_auto_reruns_layers_and_also_where_their_weights_move(monkeypatch):
-    def reruns(policy):
+    def reruns(policy, link_gbps=0.005):
         counts = []
         monkeypatch.setattr(planned, "recipe_for", lambda _: None)
         monkeypatch.setattr(
             "ebbtide._pager.paging.note_recomputed", lambda size: counts.append(size)
         )
-        with rig.settings(LINK_GBPS=0.005):
+        with rig.settings(LINK_GBPS=link_gbps):
             report = gpu_training.assert_same_as_plain(llama, share=0.45, policy=policy, steps=2)
         assert report.parameters.to_device_bytes > 0
         return len(counts)
 
     assert reruns(None) == 0
     assert reruns(Policy(recompute_layers="all")) == 2 * gpu_training.scale.depth
-    assert reruns(Policy(recompute_layers="auto")) > 0
+    # The planner goes by measured times, so moving must lose even on a busy machine.
+    assert reruns(Policy(recompute_layers="auto"), link_gbps=0.0005) > 0
